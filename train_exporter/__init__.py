@@ -1,0 +1,1 @@
+"""Metrics from every PyTorch rank, and a diagnosis when training stalls."""

@@ -1,0 +1,24 @@
+"""The fixed lists whose indices are stored on a board."""
+
+BUCKET_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+
+PHASES = ("startup", "input", "compute", "peers", "checkpoint", "compile", "finishing")
+STARTUP, INPUT, COMPUTE, PEERS, CHECKPOINT, COMPILE, FINISHING = range(len(PHASES))
+
+OPS = (
+    "unknown",
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "barrier",
+    "all_to_all",
+    "reduce",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+)
+UNKNOWN_OP, BARRIER, SEND, RECV = (OPS.index(name) for name in ("unknown", "barrier", "send", "recv"))
+
+PROBES = ("steps", "backward", "loader", "collectives", "checkpoints", "compile", "device", "lifecycle", "watcher")

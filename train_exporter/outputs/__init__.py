@@ -1,0 +1,1 @@
+"""Ways to present snapshots and verdicts."""

@@ -1,0 +1,1 @@
+"""Hooks inside a rank. They record on the board and return."""

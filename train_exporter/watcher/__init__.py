@@ -1,0 +1,1 @@
+"""The torch-free process that reads a node's ranks into snapshots and drives the outputs."""
