@@ -1,0 +1,55 @@
+"""The verdict. These series exist only during an incident whose root, or every rank, this watcher holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.diagnosis.wording import place
+from train_exporter.outputs.metrics.model import Metric, Rows, View, rank_rows
+from train_exporter.snapshot import Rank
+
+MOST_CULPRITS = 8
+
+
+def _of_incident(name: str, help: str, read: Callable[[Verdict], float | None]) -> Metric:
+    def rows(view: View) -> Rows:
+        if view.verdict.is_incident and view.verdict.conclusive:
+            yield (view.verdict.kind, view.verdict.cause), read(view.verdict)
+
+    return Metric(name, "gauge", help, ("kind", "cause"), "yes", of_watcher=rows)
+
+
+@rank_rows(
+    "train_culprit_info",
+    "gauge",
+    f"1 for a rank that is to blame, during an incident. A watcher lists its first {MOST_CULPRITS}.",
+    "host",
+    "kind",
+    "cause",
+    "where",
+    compact="yes",
+)
+def culprit(rank: Rank, view: View) -> Rows:
+    verdict = view.verdict
+    if verdict.is_incident and verdict.conclusive:
+        for suspect in verdict.suspects[:MOST_CULPRITS]:
+            if suspect.rank == rank.rank:
+                where = suspect.where and place(suspect.where)
+                yield (suspect.host or rank.host, verdict.kind, verdict.cause, where), 1
+
+
+METRICS = (
+    culprit,
+    _of_incident(
+        "train_incident_seconds",
+        "How long the incident has lasted, since the limit ran out or the rank ended.",
+        lambda verdict: verdict.lasted_seconds,
+    ),
+    _of_incident(
+        "train_incident_page_due",
+        "1 once it has lasted page_after, or longer for a culprit that is visibly working. 0 until then.",
+        lambda verdict: verdict.page_due,
+    ),
+    _of_incident("train_incident_cost_ratio", "Share of step time that a slow job loses.", lambda v: v.cost_ratio),
+)

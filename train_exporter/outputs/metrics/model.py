@@ -1,0 +1,86 @@
+"""What a metric declaration is made of. Nothing here knows a client library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from train_exporter.board.vocabulary import BUCKET_BOUNDS
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.snapshot import Histogram, Rank, Snapshot
+
+Type = Literal["gauge", "counter", "histogram"]
+Compact = Literal["no", "yes", "reduced"]  # whether compact mode keeps a metric; "reduced" is up to its reader
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    bounds: tuple[float, ...]  # upper bounds, without +Inf
+    cumulative: tuple[int, ...]  # one longer than `bounds`: the last is the count
+    total: float
+
+    @classmethod
+    def of(cls, histogram: Histogram, bounds: tuple[float, ...]) -> Buckets:
+        """`bounds` are some of the board's own, so nothing is interpolated."""
+        running = list(accumulate(histogram.counts))
+        kept = (running[BUCKET_BOUNDS.index(bound)] for bound in bounds)
+        return cls(bounds, (*kept, running[-1]), histogram.total_seconds)
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    labels: Mapping[str, str]
+    value: float | Buckets
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """What a reader may look at."""
+
+    snapshot: Snapshot
+    verdict: Verdict
+    compact: bool
+
+
+Value = float | Buckets | None  # None is unknown, and gives no series
+Rows = Iterable[tuple[Sequence[object], Value]]  # values of the metric's own labels (None leaves one out), and a value
+RankReader = Callable[[Rank, View], Rows]
+WatcherReader = Callable[[View], Rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    """`name` is the Prometheus name, with its unit and `_total`. Exactly one reader is set."""
+
+    name: str
+    type: Type
+    help: str
+    labels: tuple[str, ...] = ()
+    compact: Compact = "no"
+    of_rank: RankReader | None = None
+    of_watcher: WatcherReader | None = None
+
+    @property
+    def all_labels(self) -> tuple[str, ...]:
+        return ("train_job", "rank" if self.of_rank else "host", *self.labels)
+
+
+def rank_value(name: str, type: Type, help: str, read: Callable[[Rank], Value], compact: Compact = "no") -> Metric:
+    """One series for each rank."""
+    return Metric(name, type, help, (), compact, of_rank=lambda rank, _: [((), read(rank))])
+
+
+def rank_rows(
+    name: str, type: Type, help: str, *labels: str, compact: Compact = "no"
+) -> Callable[[RankReader], Metric]:
+    """Turns a function that gives one rank's rows into a metric."""
+    return lambda read: Metric(name, type, help, labels, compact, of_rank=read)
+
+
+def watcher_rows(
+    name: str, type: Type, help: str, *labels: str, compact: Compact = "yes"
+) -> Callable[[WatcherReader], Metric]:
+    """Turns a function that gives the rows of the whole endpoint into a metric."""
+    return lambda read: Metric(name, type, help, labels, compact, of_watcher=read)

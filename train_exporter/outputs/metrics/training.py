@@ -1,0 +1,114 @@
+"""Who each rank is, how far it has come and where its time goes."""
+
+from __future__ import annotations
+
+from train_exporter.board.vocabulary import PHASES
+from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows, rank_value
+from train_exporter.snapshot import Rank
+
+STEP_BOUNDS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+LOADER_BOUNDS = (0.001, 0.01, 0.1, 1.0)
+COMPACT_PHASES = ("input", "compute", "peers")
+MOST_DECLARED_PHASES = 4
+
+
+@rank_rows(
+    "train_rank_info", "gauge", "Fixed facts about a rank.", "host", "local_rank", "torch_version", compact="yes"
+)
+def info(rank: Rank, _: View) -> Rows:
+    yield (rank.host, rank.local_rank, rank.torch_version), 1
+
+
+@rank_rows("train_world_size", "gauge", "Ranks in the job.")
+def world_size(_: Rank, view: View) -> Rows:
+    yield (), view.snapshot.world_size
+
+
+@rank_rows(
+    "train_rank_state",
+    "gauge",
+    "1 for the rank's state: starting, running, finishing, finished, cancelled or failed.",
+    "state",
+    compact="yes",
+)
+def state(rank: Rank, _: View) -> Rows:
+    yield (rank.state,), 1
+
+
+@rank_rows(
+    "train_phase_seconds_total",
+    "counter",
+    f"Wall time by phase. The phases add up to the rank's age; past {MOST_DECLARED_PHASES} of the user's own, the rest "
+    "count as other. Compact mode keeps input, compute, peers and other.",
+    "phase",
+    compact="reduced",
+)
+def phases(rank: Rank, view: View) -> Rows:
+    declared = [phase for phase in rank.phase_seconds if phase not in PHASES]
+    named = COMPACT_PHASES if view.compact else (*PHASES, *declared[:MOST_DECLARED_PHASES])
+    for phase, seconds in rank.phase_seconds.items():
+        yield (phase if phase in named else "other",), seconds
+
+
+METRICS = (
+    info,
+    world_size,
+    state,
+    rank_value("train_rank_up", "gauge", "1 while the rank's process exists, else 0.", lambda rank: rank.live, "yes"),
+    rank_value(
+        "train_heartbeat_age_seconds",
+        "gauge",
+        "Time since a Python thread of the rank last ran. Grows while it is suspended or one call holds the GIL.",
+        lambda rank: rank.heartbeat_age_seconds if rank.live else None,
+        "yes",
+    ),
+    rank_value(
+        "train_progress_age_seconds",
+        "gauge",
+        "Time since the last step, backward pass, batch, completed collective or checkpoint write of a live rank.",
+        lambda rank: rank.progress_age_seconds if rank.live else None,
+        "yes",
+    ),
+    rank_value(
+        "train_stall_limit_seconds",
+        "gauge",
+        "The progress age past which a live rank is overdue: stall_after, grace or a declared phase's limit.",
+        lambda rank: rank.limit_seconds if rank.live else None,
+        "yes",
+    ),
+    rank_value("train_steps_total", "counter", "Optimizer steps taken.", lambda rank: rank.steps, "yes"),
+    rank_value("train_batches_total", "counter", "Batches read from a loader.", lambda rank: rank.batches),
+    rank_value(
+        "train_samples_total",
+        "counter",
+        "Samples read. Absent unless a batch's size is evident or given to step().",
+        lambda rank: rank.samples,
+        "yes",
+    ),
+    rank_value(
+        "train_tokens_total", "counter", "Tokens trained on. Absent unless known.", lambda rank: rank.tokens, "yes"
+    ),
+    rank_value(
+        "train_step_duration_seconds",
+        "histogram",
+        "Wall time from one step to the next.",
+        lambda rank: Buckets.of(rank.step_durations, STEP_BOUNDS),
+    ),
+    rank_value(
+        "train_dataloader_wait_seconds",
+        "histogram",
+        "Time the loop waited for each batch, without the start-up of workers.",
+        lambda rank: Buckets.of(rank.loader_waits, LOADER_BOUNDS),
+    ),
+    rank_value(
+        "train_dataloader_startup_seconds_total",
+        "counter",
+        "Time the loop waited for loader workers to start.",
+        lambda rank: rank.loader_startup_seconds,
+    ),
+    phases,
+    rank_value(
+        "train_gc_seconds_total", "counter", "Time in Python's garbage collector.", lambda rank: rank.gc_seconds
+    ),
+    rank_value("train_compiles_total", "counter", "Compilations by torch.compile.", lambda rank: rank.compiles),
+)

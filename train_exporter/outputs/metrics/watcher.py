@@ -1,0 +1,103 @@
+"""One watcher's summary of its ranks. The alert rules add these up, and so never read a series of every rank."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from train_exporter.diagnosis.wording import rank_ranges
+from train_exporter.outputs.metrics.collectives import LONG_WAIT_SECONDS
+from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
+from train_exporter.snapshot import Rank
+
+STATUSES = ("moving", "overdue", "stalled", "finished", "cancelled", "failed", "victim")
+
+
+def _live_status(rank: Rank, view: View) -> str:
+    snapshot, verdict = view.snapshot, view.verdict
+    if rank.overdue_seconds <= 0:
+        return "moving"
+    if verdict.conclusive and verdict.kind in ("stall", "dead"):
+        return "stalled" if verdict.page_due else "overdue"
+    if snapshot.complete:  # the diagnosis saw every rank and found no stall: they wait for one that makes progress
+        return "overdue"
+    page_after = max(snapshot.page_after_seconds, verdict.page_after_seconds)
+    return "stalled" if rank.overdue_seconds >= page_after else "overdue"
+
+
+def _status(rank: Rank, view: View, cancelled: bool) -> str:
+    if rank.state == "finished":
+        return "finished"
+    if rank.live and rank.state != "cancelled":
+        return _live_status(rank, view)
+    if cancelled:
+        return "cancelled"
+    # A launcher cancels the survivors of a crash, which makes no cancelled job.
+    innocent = rank.state == "cancelled" or (rank.failure is not None and rank.failure.from_peer)
+    return "victim" if innocent else "failed"
+
+
+@watcher_rows("train_watcher_world_size", "gauge", "Ranks in the job. The label lists those served here.", "ranks")
+def world_size(view: View) -> Rows:
+    if view.snapshot.ranks:
+        yield (rank_ranges(rank.rank for rank in view.snapshot.ranks),), view.snapshot.world_size
+
+
+@watcher_rows(
+    "train_watcher_ranks",
+    "gauge",
+    "Ranks served here, by status. Alive: moving, overdue (past the stall limit) or stalled (past page_after too). "
+    "Ended: finished, cancelled, failed or victim (of another rank's failure).",
+    "status",
+)
+def ranks(view: View) -> Rows:
+    if local := view.snapshot.ranks:
+        crashed = view.verdict.kind == "dead" and view.verdict.conclusive
+        cancelled = not crashed and any(rank.state == "cancelled" for rank in local)
+        counts = Counter(_status(rank, view, cancelled) for rank in local)
+        yield from (((status,), counts[status]) for status in STATUSES)
+
+
+@watcher_rows(
+    "train_watcher_waiting_ranks",
+    "gauge",
+    f"Ranks that have waited in an op for {LONG_WAIT_SECONDS:.0f} s, or past their stall limit. The label lists them.",
+    "op",
+    "ranks",
+)
+def waiting_ranks(view: View) -> Rows:
+    overdue = {rank.rank for rank in view.snapshot.ranks if rank.overdue_seconds > 0}
+    by_op = defaultdict(list)
+    for waiters in view.verdict.waiters:
+        if waiters.waited_seconds >= LONG_WAIT_SECONDS or not overdue.isdisjoint(waiters.ranks):
+            by_op[waiters.op] += waiters.ranks
+    return (((op, rank_ranges(members)), len(members)) for op, members in by_op.items())
+
+
+@watcher_rows("train_watcher_timeout_used_ratio", "gauge", "The largest share of its timeout that a wait has used.")
+def timeout_used(view: View) -> Rows:
+    if view.snapshot.ranks:
+        waits = (each for each in view.verdict.waiters if each.timeout_seconds)
+        yield (), max((each.waited_seconds / (each.timeout_seconds or 1) for each in waits), default=0)
+
+
+@watcher_rows(
+    "train_watcher_step_age_seconds",
+    "gauge",
+    "The longest that a running rank has gone without a step. A starting rank counts once it is older than its limit.",
+)
+def step_age(view: View) -> Rows:
+    ages = [
+        rank.step_age_seconds
+        for rank in view.snapshot.ranks
+        if rank.live
+        and (rank.state == "running" or (rank.state == "starting" and rank.step_age_seconds > rank.limit_seconds))
+    ]
+    yield (), max(ages, default=None)
+
+
+@watcher_rows("train_watcher_attempt", "gauge", "How often the launcher or scheduler has restarted the job.")
+def attempt(view: View) -> Rows:
+    yield (), view.snapshot.attempt
+
+
+METRICS = (world_size, ranks, waiting_ranks, timeout_used, step_age, attempt)
