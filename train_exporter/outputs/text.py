@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from train_exporter.diagnosis.verdict import Verdict
@@ -37,6 +38,12 @@ def report_text(snapshot: Snapshot, verdict: Verdict) -> str:
         if body:
             lines += ["", title, *(f"  {line}" for line in body)]
     return _joined(lines)
+
+
+def show(text: str) -> None:
+    """Prints to a stream whose encoding may lack some of the user's characters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _verdict_lines(verdict: Verdict) -> list[str]:

@@ -1,0 +1,57 @@
+"""`train-exporter diagnose`: the verdict now. Exits 0 if healthy, 1 in an incident, and 2 if it could not tell."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from train_exporter.cli import gather
+from train_exporter.cli.main import CommandError
+from train_exporter.outputs.codec import FORMAT, encode
+from train_exporter.outputs.facts import coverage
+from train_exporter.outputs.incident_file import verdict_fields
+from train_exporter.outputs.text import report_text, show, verdict_text
+from train_exporter.terminal import printable
+
+EXIT_STATUS = {"healthy": 0, "incident": 1, "unknown": 2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    gather.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, also when it could not tell")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        finding = gather.Survey(arguments).take()
+    except CommandError as error:
+        if arguments.json:
+            print(json.dumps({"format": FORMAT, "status": "unknown", "error": str(error)}, indent=2))
+        raise
+    show(_as_json(finding) if arguments.json else _as_text(finding))
+    return EXIT_STATUS[finding.status]
+
+
+def _as_text(finding: gather.Finding) -> str:
+    snapshot, verdict = finding.snapshot, finding.shown_verdict
+    body = report_text(snapshot, verdict) if verdict.is_incident else verdict_text(verdict)
+    footer = [f"Job {snapshot.job}: {coverage(snapshot)}.", *finding.notes]
+    return "\n".join([body, "", *map(printable, footer)])
+
+
+def _as_json(finding: gather.Finding) -> str:
+    document = {
+        "format": FORMAT,
+        "status": finding.status,
+        "job": finding.snapshot.job,
+        **verdict_fields(finding.verdict),
+        "world_size": finding.snapshot.world_size,
+        "missing_ranks": finding.missing_ranks,
+        "silent_hosts": finding.snapshot.silent_hosts,
+        "unanswered": {str(answer.target): answer.problem for answer in finding.unanswered},
+        "withheld": finding.withheld,
+        "verdict": encode(finding.verdict),
+    }
+    if finding.status == "unknown" and not finding.verdict.is_incident:  # a script must not read "healthy" here
+        document |= {"kind": None, "cause": "unknown", "summary": finding.shown_verdict.headline, "verdict": None}
+    return json.dumps(document, indent=2)

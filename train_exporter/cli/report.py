@@ -1,0 +1,56 @@
+"""`train-exporter report`: shows a saved incident, in the terminal or as one HTML file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from contextlib import suppress
+
+from train_exporter.cli.main import CommandError
+from train_exporter.diagnosis.incident import Incident
+from train_exporter.outputs.facts import coverage, history
+from train_exporter.outputs.incident_file import IncidentFileError, load
+from train_exporter.outputs.page.document import incident_page
+from train_exporter.outputs.text import report_text, show
+from train_exporter.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a *.json file from incident_dir")
+    parser.add_argument("--html", metavar="OUT", help="write one self-contained page to this file instead")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        incident = load(arguments.file)
+    except IncidentFileError as error:
+        raise CommandError(printable(str(error)) + _hint(arguments.file)) from None
+    if arguments.html is not None:
+        _write_page(incident, arguments.html, arguments.file)
+        show(printable(f"Wrote {arguments.html}"))
+        return 0
+    snapshot = incident.snapshot
+    about = f"Job {snapshot.job}" + (f": {coverage(snapshot)}" if snapshot.ranks else "")
+    show(f"{report_text(snapshot, incident.verdict)}\n\n{printable(about)}. {history(incident)}")
+    return 0
+
+
+def _hint(path: str) -> str:
+    with suppress(OSError, ValueError), os.scandir(path) as entries:
+        newest = max(
+            (entry for entry in entries if entry.name.endswith(".json")), key=lambda entry: entry.stat().st_mtime
+        )
+        return f"\nthe newest file in it is {printable(newest.path)}"
+    return ""
+
+
+def _write_page(incident: Incident, path: str, source: str) -> None:
+    page = incident_page(incident)
+    try:
+        if os.path.exists(path) and os.path.samefile(path, source):
+            raise CommandError(f"--html {path} would overwrite the incident file; give another name")
+        # As private as the incident file: it holds the same stacks.
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(page)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The status page, which `report --html` also saves as one file."""
