@@ -12,6 +12,12 @@ COMPACT_PHASES = ("input", "compute", "peers")
 MOST_DECLARED_PHASES = 4
 
 
+def running_step_age(rank: Rank) -> float | None:
+    # A job that skips every step from the first one makes progress, and would otherwise be starting for ever.
+    late = rank.state == "starting" and rank.step_age_seconds > rank.limit_seconds
+    return rank.step_age_seconds if rank.live and (rank.state == "running" or late) else None
+
+
 @rank_rows(
     "train_rank_info", "gauge", "Fixed facts about a rank.", "host", "local_rank", "torch_version", compact="yes"
 )
@@ -77,6 +83,13 @@ METRICS = (
         "yes",
     ),
     rank_value("train_steps_total", "counter", "Optimizer steps taken.", lambda rank: rank.steps, "yes"),
+    rank_value(
+        "train_step_age_seconds",
+        "gauge",
+        "Time since a running rank's last step. A starting rank has it only once it is older than its stall limit.",
+        running_step_age,
+        "yes",
+    ),
     rank_value("train_batches_total", "counter", "Batches read from a loader.", lambda rank: rank.batches),
     rank_value(
         "train_samples_total",

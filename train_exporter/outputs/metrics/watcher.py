@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from train_exporter.diagnosis.wording import rank_ranges
 from train_exporter.outputs.metrics.collectives import LONG_WAIT_SECONDS
 from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
+from train_exporter.outputs.metrics.training import running_step_age
 from train_exporter.snapshot import Rank
 
 STATUSES = ("moving", "overdue", "stalled", "finished", "cancelled", "failed", "victim")
@@ -66,7 +67,7 @@ def ranks(view: View) -> Rows:
 )
 def waiting_ranks(view: View) -> Rows:
     overdue = {rank.rank for rank in view.snapshot.ranks if rank.overdue_seconds > 0}
-    by_op = defaultdict(list)
+    by_op: dict[str, list[int]] = defaultdict(list)
     for waiters in view.verdict.waiters:
         if waiters.waited_seconds >= LONG_WAIT_SECONDS or not overdue.isdisjoint(waiters.ranks):
             by_op[waiters.op] += waiters.ranks
@@ -76,23 +77,14 @@ def waiting_ranks(view: View) -> Rows:
 @watcher_rows("train_watcher_timeout_used_ratio", "gauge", "The largest share of its timeout that a wait has used.")
 def timeout_used(view: View) -> Rows:
     if view.snapshot.ranks:
-        waits = (each for each in view.verdict.waiters if each.timeout_seconds)
-        yield (), max((each.waited_seconds / (each.timeout_seconds or 1) for each in waits), default=0)
+        used = (side.waited_seconds / side.timeout_seconds for side in view.verdict.waiters if side.timeout_seconds)
+        yield (), max(used, default=0)
 
 
-@watcher_rows(
-    "train_watcher_step_age_seconds",
-    "gauge",
-    "The longest that a running rank has gone without a step. A starting rank counts once it is older than its limit.",
-)
+@watcher_rows("train_watcher_step_age_seconds", "gauge", "The largest train_step_age_seconds of the ranks served here.")
 def step_age(view: View) -> Rows:
-    ages = [
-        rank.step_age_seconds
-        for rank in view.snapshot.ranks
-        if rank.live
-        and (rank.state == "running" or (rank.state == "starting" and rank.step_age_seconds > rank.limit_seconds))
-    ]
-    yield (), max(ages, default=None)
+    ages = map(running_step_age, view.snapshot.ranks)
+    yield (), max((age for age in ages if age is not None), default=None)
 
 
 @watcher_rows("train_watcher_attempt", "gauge", "How often the launcher or scheduler has restarted the job.")
