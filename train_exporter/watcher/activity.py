@@ -1,0 +1,84 @@
+"""Tells from the kernel's counters whether a process is visibly working, or only waiting in some busy way.
+
+A wrong "working" delays a page; a wrong "not working" can abort a healthy job. So where counters cannot decide, as
+for a loop that spins in Python, the answer is "working".
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Logs are slower than this, and come a line at a time.
+REAL_BYTES_PER_SECOND = 100_000
+REAL_BYTES_PER_CALL = 1024
+# Polling and retrying take less of a core than this, or take it in shorter turns.
+LEAST_DUTY = 0.04
+LEAST_TURN_SECONDS = 0.0003
+# A loop around sched_yield, ioctl or a failing lock call spends more of its time than this in the kernel.
+MOST_SYSTEM_SHARE = 0.3
+FILLING_FAULTS_PER_SECOND = 500
+# Idle threads of gloo, NCCL and experiment trackers stay far below this.
+LEAST_HELPER_CORES = 0.25
+
+
+class Counters(NamedTuple):
+    """Totals at one moment, or their growth between two."""
+
+    seconds: float
+    # The working thread.
+    cpu_seconds: float = 0.0
+    run_queue_seconds: float = 0.0
+    turns: float = 0  # times it was put on a core
+    user_seconds: float = 0.0
+    system_seconds: float = 0.0
+    faults: float = 0
+    sleeps: float = 0  # counted only in a process that uses CUDA
+    # The other threads.
+    others_user_seconds: float = 0.0
+    others_system_seconds: float = 0.0
+    others_faults: float = 0
+    # Processes that the working thread started, such as a pool or a compiler.
+    children_user_seconds: float = 0.0
+    # The whole process.
+    moved_bytes: float = 0
+    io_calls: float = 0
+
+    def since(self, earlier: Counters) -> Counters:
+        return Counters(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
+
+
+def is_working(growth: Counters, uses_cuda: bool) -> bool:
+    return _moves_bytes(growth) or _computes(growth, uses_cuda) or _helpers_compute(growth, uses_cuda)
+
+
+def _moves_bytes(growth: Counters) -> bool:
+    return growth.moved_bytes >= max(REAL_BYTES_PER_SECOND * growth.seconds, REAL_BYTES_PER_CALL * growth.io_calls)
+
+
+def _computes(growth: Counters, uses_cuda: bool) -> bool:
+    # Time spent waiting for a core is left out, or a crowded node would make work look like idling.
+    duty = growth.cpu_seconds / max(growth.seconds - growth.run_queue_seconds, growth.seconds / 100)
+    if duty < LEAST_DUTY or (duty < 0.5 and growth.cpu_seconds < LEAST_TURN_SECONDS * growth.turns):
+        return False
+    if growth.faults >= FILLING_FAULTS_PER_SECOND * growth.seconds:
+        return True  # filling memory is work, though the kernel does most of it
+    # CUDA can also spin without entering the kernel. Python code differs in that it stops now and then, if only to
+    # hand the GIL to our heartbeat.
+    if uses_cuda and not growth.sleeps and not growth.faults:
+        return False
+    return _mostly_user(growth.user_seconds, growth.system_seconds)
+
+
+def _helpers_compute(growth: Counters, uses_cuda: bool) -> bool:
+    enough = LEAST_HELPER_CORES * growth.seconds
+    if growth.children_user_seconds >= enough:
+        return True
+    if uses_cuda and growth.others_faults < growth.seconds:
+        return False  # NCCL's proxy and autograd's device threads spin for as long as they wait
+    return growth.others_user_seconds >= enough and _mostly_user(
+        growth.others_user_seconds, growth.others_system_seconds
+    )
+
+
+def _mostly_user(user_seconds: float, system_seconds: float) -> bool:
+    return system_seconds <= MOST_SYSTEM_SHARE * (user_seconds + system_seconds)
