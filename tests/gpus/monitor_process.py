@@ -1,0 +1,18 @@
+"""A GpuMonitor in a process of its own, since a process loads NVML only once. Answers each choice on stdin."""
+
+import dataclasses
+import json
+import sys
+
+from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
+from train_exporter.watcher.health import Health
+
+log = []
+health = Health(log.append)
+monitor = GpuMonitor(health, period_seconds=0.03, hung_after_seconds=float(sys.argv[1]))
+monitor.start()
+for line in sys.stdin:
+    gpu = monitor.for_rank(GpuChoice(**json.loads(line)))
+    answer = {"gpu": gpu and dataclasses.asdict(gpu), "up": health.up, "errors": health.errors, "log": log}
+    print(json.dumps(answer), flush=True)
+monitor.stop()
