@@ -25,10 +25,15 @@ groups:
             {{- end }} Job {{ $labels.train_job }} runs at the pace of its slowest GPU.
             {{- with printf "max(train_incident_cost_ratio{%s,cause='gpu'})" $job | query }} It loses {{ first . | value | humanizePercentage }} of its step time.{{ end }}
 
-      # The range outlasts a watcher whose ranks the fault has killed. If the fault stalls the job instead, `for` lets
-      # TrainingStalled come first and inhibit this one, so that there is one page.
+      # The long range outlasts a watcher whose ranks the fault has killed. If the fault stalls the job instead, there
+      # must be one page: `for` lets TrainingStalled come first and inhibit this one, and `unless` ends this one first.
       - alert: TrainingGpuFault
-        expr: group by (namespace, train_job) (last_over_time(train_gpu_fault_info[5m]))
+        expr: |
+          group by (namespace, train_job) (
+            last_over_time(train_gpu_fault_info[1m])
+            or last_over_time(train_gpu_fault_info[5m])
+              unless on (namespace, train_job) last_over_time(ALERTS{alertname="TrainingStalled",alertstate="firing"}[5m])
+          )
         for: 4m
         labels:
           severity: critical

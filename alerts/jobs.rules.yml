@@ -44,8 +44,22 @@ groups:
             and on (namespace, train_job) train_job:whole:info)
           or
           max by (namespace, train_job, status) (
+            # The extra label lets both values reach the max.
             label_replace(train_job:ranks:sum{status=~"finished|cancelled|failed|victim"}, "seen", "now", "", "")
             or last_over_time(train_job:ended_ranks:last[1h]) and on (namespace, train_job) train_job:world_size:last
+          )
+
+      # The job finished or was cancelled. One node speaks for the others, whose last scrape may have been missed, unless
+      # a rank failed by itself. Victims are normal in a cancelled job, but next to finished ranks mean an early exit.
+      - record: train_job:settled:info
+        expr: |
+          group by (namespace, train_job) (
+            train_job:ended_ranks:last{status="finished"} >= on (namespace, train_job) train_job:world_size:last
+            or
+            (train_job:ended_ranks:last{status="cancelled"} > 0
+              or train_job:ended_ranks:last{status="finished"} > 0
+                unless on (namespace, train_job) train_job:ended_ranks:last{status="victim"} > 0)
+            unless on (namespace, train_job) train_job:ended_ranks:last{status="failed"} > 0
           )
 
       # Each culprit, with when its trouble began by Prometheus' clock. A watcher leaves soon after its last rank, so
@@ -136,34 +150,24 @@ groups:
             {{- end }} Run: train-exporter diagnose --prometheus {{ or $externalURL "URL" }} --job='{{ reReplaceAll "'" "'\\''" $labels.train_job }}'
 
       # The value is the number of recent restarts for a crash loop, and 0 for a job that is gone.
-      # One finished or cancelled node speaks for the others, whose last scrape may have been missed, unless a rank
-      # failed by itself. Victims alone mean that peers timed out on a rank, or lost one that left early.
       - alert: TrainingJobDown
         expr: |
           (
             (
-              max by (namespace, train_job) (max_over_time(train_watcher_attempt[30m]) - min_over_time(train_watcher_attempt[30m]))
+              max by (namespace, train_job) (last_over_time(train_watcher_attempt[1m]))
+              - min by (namespace, train_job) (min_over_time(train_watcher_attempt[30m]))
               >= 3 # crashLoopRestarts
               or
               max by (namespace, train_job) (resets(train_job:ended_ranks:last{status="failed"}[30m]))
               >= 3 # crashLoopRestarts
             )
-            unless on (namespace, train_job) train_job:ended_ranks:last{status=~"finished|cancelled"} > 0
+            unless on (namespace, train_job) train_job:settled:info
           )
           or
           (
             0 * train_job:world_size:last
             unless on (namespace, train_job) train_job:ranks:sum{status=~"moving|overdue|stalled"} > 0
-            unless on (namespace, train_job)
-              train_job:ended_ranks:last{status="finished"} >= on (namespace, train_job) train_job:world_size:last
-            unless on (namespace, train_job) (
-              (
-                train_job:ended_ranks:last{status="cancelled"} > 0
-                or train_job:ended_ranks:last{status="finished"} > 0
-                  unless on (namespace, train_job) train_job:ended_ranks:last{status="victim"} > 0
-              )
-              unless on (namespace, train_job) train_job:ended_ranks:last{status="failed"} > 0
-            )
+            unless on (namespace, train_job) train_job:settled:info
           )
         for: 5m # time for a scheduler to restart it on new nodes
         labels:

@@ -57,6 +57,7 @@ def serving(handler):
     """Yields the address of a loopback HTTP server."""
     quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
     with ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        server.socket.listen(1024)
         thread = threading.Thread(target=server.serve_forever, args=(0.05,))
         thread.start()
         try:

@@ -76,6 +76,12 @@ def throttle_seconds(rank: Rank, view: View) -> Rows:
                 yield (gpu.uuid, reason), seconds
 
 
+@rank_rows("train_gpu_lost", "gauge", "1 if the driver can no longer reach the GPU, else 0.", "gpu")
+def lost(rank: Rank, _: View) -> Rows:
+    if gpu := rank.gpu:
+        yield (gpu.uuid,), gpu.lost
+
+
 @rank_rows(
     "train_gpu_fault_info",
     "gauge",
@@ -103,7 +109,7 @@ METRICS = (
     _gauge("train_gpu_temperature_celsius", "Temperature of the die.", lambda gpu: gpu.temperature_celsius),
     throttle_active,
     throttle_seconds,
-    _gauge("train_gpu_lost", "1 if the driver can no longer reach the GPU, else 0.", lambda gpu: gpu.lost),
+    lost,
     fault,
     _events("train_gpu_xid_events_total", "counter", "Xid events while we watched.", "xid", lambda gpu: gpu.xids),
     _events(

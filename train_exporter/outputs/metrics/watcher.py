@@ -89,7 +89,8 @@ def step_age(view: View) -> Rows:
 
 @watcher_rows("train_watcher_attempt", "gauge", "How often the launcher or scheduler has restarted the job.")
 def attempt(view: View) -> Rows:
-    yield (), view.snapshot.attempt
+    if view.snapshot.ranks:
+        yield (), view.snapshot.attempt
 
 
 METRICS = (world_size, ranks, waiting_ranks, timeout_used, step_age, attempt)
