@@ -39,6 +39,11 @@ WAITS = {
     "process queue": ("import multiprocessing as mp; items = mp.Queue()", "items.get(timeout=600)", "pipe"),
     "socket": (PAIR, "near.recv(1)", "socket"),
     "socket with a timeout": (PAIR + "; near.settimeout(600)", "near.recv(1)", "socket"),
+    "native on a socket": (
+        PAIR + "; from types import SimpleNamespace as Work; work = Work(wait=near.recv)",
+        "work.wait(1)",
+        "poll",
+    ),
     "select": (PAIR, "select.select([near], [], [])", "socket"),
     "device and pipe": ("", "select.select([os.eventfd(0), os.pipe()[0]], [], [])", "poll"),
     "device": ("", "os.read(os.eventfd(0), 8)", None),

@@ -93,7 +93,7 @@ def test_the_working_thread_need_not_be_the_main_one(program):
     child = program(f"""
         def train():
             ready(threading.get_native_id())
-            while True: {HASH}; time.sleep(0.02)
+            while True: {HASH}; time.sleep(0.01)
         threading.Thread(target=train).start()
     """)
     verdicts = judgements(child.pid, int(child.said))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 REAL_BYTES_PER_SECOND = 100_000
 REAL_BYTES_PER_CALL = 1024
 # Polling and retrying take less of a core than this, or take it in shorter turns.
-LEAST_DUTY = 0.04
-LEAST_TURN_SECONDS = 0.0003
+LEAST_DUTY = 0.05
+LEAST_TURN_SECONDS = 0.0004
 # A loop around sched_yield, ioctl or a failing lock call spends more of its time than this in the kernel.
 MOST_SYSTEM_SHARE = 0.3
 FILLING_FAULTS_PER_SECOND = 500

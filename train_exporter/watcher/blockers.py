@@ -67,7 +67,11 @@ def _blocker(process: str, thread: Thread) -> Blocker | None:
         return "socket"
     if wait == "sleep" and _SUBPROCESS_MODULE.search(frame.file):
         return "child"  # a wait with a timeout polls
-    if wait in ("socket", "sleep") and (_TORCH_WAITS.search(frame.file) or _NATIVE_WAIT.search(_code(process, frame))):
+    if wait in ("socket", "sleep") and _TORCH_WAITS.search(frame.file):
+        return "poll"
+    if wait == "socket" and ".wait(" in _code(process, frame):  # not `print(loss.item())`, whose output may be one
+        return "poll"
+    if wait == "sleep" and _NATIVE_WAIT.search(_code(process, frame)):
         return "poll"
     return wait
 

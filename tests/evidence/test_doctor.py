@@ -1,0 +1,134 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import train_exporter
+from tests.support import nvml_stub
+from tests.support.waiting import free_port
+from train_exporter.cli.checks import gpus, interpreter, machine, setup
+from train_exporter.settings import Settings
+from train_exporter.snapshot import Node
+from train_exporter.watcher import pyspy
+
+
+def doctor(folder, python=sys.executable, **variables):
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("TRAIN_EXPORTER")}
+    command = [python, "-m", "train_exporter", "doctor"]
+    done = subprocess.run(command, cwd=folder, env=environ | variables, capture_output=True, text=True)
+    assert done.stderr == ""
+    assert "\x1b" not in done.stdout
+    return done.returncode, re.sub(" +", " ", done.stdout)
+
+
+def test_a_sound_machine_passes_and_is_left_as_it_was(tmp_path):
+    status, output = doctor(
+        tmp_path,
+        TRAIN_EXPORTER_LISTEN=f"127.0.0.1:{free_port()}",
+        TRAIN_EXPORTER_NOTIFY="http://127.0.0.1/secret",
+        TRAIN_EXPORTER_STAL_AFTER="5",
+    )
+    assert status == 0, output
+    for start in ("ok attach", "ok port", "ok incident_dir", "ok stacks py-spy read", "ok torch torch 2."):
+        assert f"\n{start}" in f"\n{output}"
+    assert "warning settings TRAIN_EXPORTER_STAL_AFTER" in output
+    assert "secret" not in output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_each_problem_is_named_with_its_remedy(tmp_path):
+    # An interpreter that can import us but never reads our .pth file, and whose torch is broken.
+    venv.create(tmp_path / "bare", symlinks=True)
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn is missing')")
+    (tmp_path / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, output = doctor(
+            tmp_path,
+            tmp_path / "bare/bin/python",
+            PYTHONPATH=f"{Path(train_exporter.__file__).parents[1]}:{sysconfig.get_path('purelib')}",
+            TRAIN_EXPORTER_LISTEN=f"127.0.0.1:{taken.getsockname()[1]}",
+            TRAIN_EXPORTER_GRACE="soon",
+            TRAIN_EXPORTER_TOKEN_FILE="no-token",
+            TRAIN_EXPORTER_INCIDENT_DIR="file/[red]\x1b[2J",
+        )
+    assert status == 1
+    problems = re.findall(r"^problem (\S+) (.*)\n \S", output, re.MULTILINE)
+    expected = [
+        ("attach", "does not read train_exporter.pth"),
+        ("settings", "TRAIN_EXPORTER_GRACE is 'soon'"),
+        ("settings", "no-token"),
+        ("port", "is taken"),
+        ("incident_dir", r"file/[red]\x1b[2J cannot be written"),
+        ("torch", "libcudnn is missing"),
+    ]
+    for subject, words in expected:
+        assert any(subject == found and words in text for found, text in problems), output
+    assert "ok stacks" in output, "py-spy is found through its distribution"
+
+
+def test_a_busy_default_port_is_only_a_warning(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(setup, "DEFAULT_PORT", taken.getsockname()[1])
+        assert [finding.level for finding in setup.port(Settings())] == ["warning"]
+
+
+def test_each_gpu_is_judged_and_a_bad_driver_is_a_problem(tmp_path, monkeypatch):
+    stub = nvml_stub.NvmlStub(tmp_path, gpus=5)
+    monkeypatch.setenv("LD_LIBRARY_PATH", stub.environment["LD_LIBRARY_PATH"])
+    stub.set(0, reasons=nvml_stub.SW_POWER_CAP)
+    stub.set(1, reasons=nvml_stub.HW_THERMAL)
+    stub.set(2, uncorrected=1)
+    stub.set(3, rows_failed=1)
+    stub.fail(4, nvml_stub.GPU_IS_LOST)
+    assert [finding.level for finding in gpus.gpus()] == ["ok", "warning", "warning", "problem", "problem"]
+    for code, seconds, level, words in [
+        (nvml_stub.DRIVER_NOT_LOADED, 30, "ok", "no NVIDIA driver"),
+        (nvml_stub.VERSION_MISMATCH, 30, "problem", "mismatch"),
+        (nvml_stub.HANG, 0.5, "problem", "no answer in 0.5 s"),
+    ]:
+        stub.fail(nvml_stub.DRIVER, code)
+        (finding,) = gpus.gpus(seconds)
+        assert finding.level == level
+        assert words in finding.text
+
+
+@pytest.mark.parametrize(("scope", "words"), [("", "SYS_PTRACE"), ("2", "sysctl"), ("3", "reboot")])
+def test_the_remedy_for_denied_ptrace_fits_the_yama_scope(scope, words):
+    finding = machine.judge_ptrace(pyspy.DENIED, scope)
+    assert finding.level == "warning"
+    assert words in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "levels"),
+    [(64, None, ["ok"]), (1, None, ["warning"]), (64, 4, ["ok", "warning"]), (8, 8, ["ok", "ok"])],
+)
+def test_few_cores_or_a_tight_quota_are_warnings(allowed, quota, levels):
+    findings = machine.cores(Node("h", cores=64, quota_cores=quota), set(range(allowed)))
+    assert [finding.level for finding in findings] == levels
+
+
+def test_dockers_default_shared_memory_is_a_warning():
+    (finding,) = machine.shared_memory(Node("h", shm_free_bytes=64 << 20, shm_total_bytes=64 << 20))
+    assert (finding.level, "--shm-size" in finding.remedy) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "levels"),
+    [
+        (None, False, ["warning"]),
+        ("2.3.1", True, ["problem"]),
+        ("2.10.0+cu128", True, ["ok", "warning"]),
+        ("2.10.0+cpu", False, ["ok", "ok"]),
+    ],
+)
+def test_a_missing_torch_feature_matters_only_where_it_would_be_used(version, cuda, levels):
+    features = {"recorder": {"available": False, "gives": "pending NCCL collectives"}}
+    findings = interpreter.judge_torch({"torch": version, "cuda": cuda, "features": features})
+    assert [finding.level for finding in findings] == levels

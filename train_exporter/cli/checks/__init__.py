@@ -1,0 +1,1 @@
+"""The checks of `train-exporter doctor`. Each yields findings, and changes nothing on the machine."""

@@ -1,0 +1,58 @@
+"""Whether NVML answers, and what it says of each GPU. It is asked in a process of its own, which may never end."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from train_exporter.cli.checks.finding import Finding, PythonFailed, ask_python
+
+if TYPE_CHECKING:
+    from train_exporter.watcher.nvml import Device
+
+_SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")
+_RESET = "Look for Xid lines in `dmesg`, and have the GPU reset or the node drained"
+
+
+def gpus(seconds: float = 30.0) -> Iterator[Finding]:
+    try:
+        yield from (Finding(*fields) for fields in json.loads(ask_python(["-m", __name__], seconds)))
+    except TimeoutError:
+        yield Finding("problem", f"NVML gave no answer in {seconds:g} s, so the driver is probably hung", _RESET)
+    except PythonFailed as error:
+        yield Finding("problem", f"NVML failed: {error}", "Check `nvidia-smi`; a driver upgrade needs a reboot")
+
+
+def _survey() -> list[Finding]:
+    from train_exporter.watcher.nvml import GpuLost, open_devices
+
+    findings = []
+    for device in open_devices():
+        try:
+            findings.append(_judge(device))
+        except GpuLost:
+            findings.append(Finding("problem", f"GPU {device.index} is lost", _RESET))
+    return findings or [Finding("ok", "no NVIDIA driver or GPU here, so there will be no GPU metrics")]
+
+
+def _judge(device: Device) -> Finding:
+    if device.identity.uuid is None:
+        return Finding("problem", f"GPU {device.index} cannot be read: {device.problem}", _RESET)
+    gpu = f"GPU {device.index} ({device.identity.name}, {device.identity.uuid})"
+    reasons, condition = device.throttle_reasons(), device.condition()
+    if condition["remapped_rows"].get("failed"):
+        return Finding("problem", f"{gpu} has failed to remap a memory row", "Drain the node and tell the vendor")
+    if errors := condition["ecc_errors"].get("uncorrected"):
+        return Finding("warning", f"{gpu} has had uncorrectable ECC errors since the driver loaded: {errors}", _RESET)
+    if condition["remapped_rows"].get("pending"):
+        return Finding("warning", f"{gpu} has a memory row waiting to be remapped", "Have it reset between jobs")
+    if slowdowns := [reason for reason in reasons or () if reason in _SLOWDOWNS]:
+        return Finding("warning", f"{gpu} is slowed by {', '.join(slowdowns)}", "Check its cooling and power supply")
+    if device.problem:
+        return Finding("warning", f"{gpu} answers only in part: {device.problem}", "Check `nvidia-smi -q`")
+    return Finding("ok", gpu if reasons is not None else f"{gpu}, which reports no throttle reasons")
+
+
+if __name__ == "__main__":
+    print(json.dumps(_survey()))

@@ -1,0 +1,60 @@
+"""Whether the exporter attaches to this interpreter, and what its torch lets us see."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from train_exporter.cli.checks.finding import Finding, PythonFailed, ask_python
+from train_exporter.settings import SWITCH
+
+OLDEST_TORCH = (2, 4)
+IMPORT_SECONDS = 120  # torch on a cold network file system
+
+
+def attach() -> Iterator[Finding]:
+    question = "import sys; print('train_exporter.attach' in sys.modules)"
+    if ask_python(["-c", question], 30, {SWITCH: "1"}) == "True":
+        yield Finding("ok", f"`run` and {SWITCH}=1 reach programs run by {sys.executable}")
+    else:
+        yield Finding(
+            "problem",
+            f"{sys.executable} does not read train_exporter.pth, so `run` and {SWITCH}=1 do nothing",
+            f"Run `{shlex.quote(sys.executable)} -m pip install train-exporter` (PYTHONPATH and --target are not "
+            "enough), or call train_exporter.start() in the script",
+        )
+
+
+def torch() -> Iterator[Finding]:
+    try:
+        report = json.loads(ask_python(["-m", "train_exporter.probes.capabilities"], IMPORT_SECONDS))
+    except TimeoutError:
+        remedy = "Check the GPU driver, and the file system that torch is on"
+        yield Finding("problem", f"importing torch took over {IMPORT_SECONDS} s", remedy)
+    except PythonFailed as error:
+        yield Finding("problem", f"torch could not be examined: {error}", "Check that `import torch` works here")
+    else:
+        yield from judge_torch(report)
+
+
+def judge_torch(report: Mapping[str, Any]) -> Iterator[Finding]:
+    if (version := report["torch"]) is None:
+        remedy = "Install train-exporter in the environment that trains; `diagnose`, `top` and `report` work anywhere"
+        yield Finding("warning", "this interpreter has no torch", remedy)
+        return
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+        yield Finding("problem", f"torch {version} is too old", "Upgrade to torch {}.{} or later".format(*OLDEST_TORCH))
+        return
+    yield Finding("ok", f"torch {version}, {'with' if report['cuda'] else 'without'} CUDA")
+    for name, feature in report["features"].items():
+        if feature["available"]:
+            yield Finding("ok", f"{name}: {feature['gives']}")
+        elif not report["cuda"] and re.search("nccl|cuda|gpu", f"{name} {feature['gives']}", re.IGNORECASE):
+            yield Finding("ok", f"{name}: absent, and not needed without CUDA")
+        else:
+            remedy = "The rest works. Another release of torch, or a newer train-exporter, may restore it"
+            yield Finding("warning", f"{name} is missing, and with it: {feature['gives']}", remedy)
