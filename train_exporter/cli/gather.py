@@ -17,8 +17,9 @@ from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.diagnosis.wording import name_hosts, name_ranks
 from train_exporter.outputs.server import WITHHELD, SecurityError
 from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
-from train_exporter.snapshot import Snapshot
+from train_exporter.snapshot import Rank, Snapshot
 
+_START_SPREAD_SECONDS = 15.0
 _DEADLINE_SECONDS = 5.0
 _TARGETS_PER_SECOND = 100  # the deadline grows with the answers that one core has to take in
 
@@ -131,21 +132,28 @@ class Survey:
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
     """Of one job. Only its newest attempt counts, and of two claims to a rank, the one that lives."""
-    attempt = max(part.attempt for part in snapshots)
-    parts = [part for part in snapshots if part.attempt == attempt]
-    claims = sorted(
-        (rank for part in parts for rank in part.ranks),
-        key=lambda rank: (rank.live, -(rank.exit.age_seconds if rank.exit else 0)),
-    )
-    ranks = {rank.rank: rank for rank in claims}
-    nodes = {node.host: node for part in parts for node in part.nodes}
+    newest = max(snapshots, key=lambda part: (any(rank.live for rank in part.ranks), part.attempt))
+    parts = [part for part in snapshots if part.attempt == newest.attempt or _started_together(part, newest)]
+    claims = (rank for part in parts for rank in part.ranks)
+    ranks = {rank.rank: rank for rank in sorted(claims, key=lambda rank: (rank.live, -_age_seconds(rank)))}
     return replace(
-        parts[0],
+        newest,
         taken_at=max(part.taken_at for part in parts),
         world_size=max(part.world_size for part in parts),
         ranks=tuple(ranks[number] for number in sorted(ranks)),
-        nodes=tuple(nodes.values()),
+        nodes=tuple({node.host: node for part in parts for node in part.nodes}.values()),
     )
+
+
+def _started_together(one: Snapshot, other: Snapshot) -> bool:
+    """torchrun counts a restart only on the node whose rank failed, so nodes of one attempt can disagree."""
+    if not (one.ranks and other.ranks) or one.world_size != other.world_size:
+        return False
+    return abs(_age_seconds(one.ranks[0]) - _age_seconds(other.ranks[0])) < _START_SPREAD_SECONDS
+
+
+def _age_seconds(rank: Rank) -> float:
+    return sum(rank.phase_seconds.values()) + (rank.exit.age_seconds if rank.exit else 0.0)
 
 
 def _setting(arguments: argparse.Namespace, name: str) -> str | None:

@@ -62,7 +62,7 @@ def _target(instance: str) -> Target:
         return parse_target(instance.lower())
     except CommandError:
         raise CommandError(
-            f"Prometheus knows a node as {instance[:100]!r}, which is no address; name the nodes instead of --prometheus"
+            f"Prometheus knows a node as {instance[:100]!r}, which is no address; name the nodes yourself"
         ) from None
 
 

@@ -29,6 +29,9 @@ class Target:
 def parse_targets(words: Sequence[str]) -> list[Target]:
     """Takes commas or spaces, URLs, IPv6 addresses and Slurm node lists such as `gpu-[01-16,20]`."""
     text = " ".join(words).translate(_QUOTES).lower()
+    listed = re.fullmatch(r"\s*\[(.*[, ].*)\]\s*", text, re.DOTALL)  # as Python, JSON or YAML print a list
+    if listed and not re.match(r"[^\[]*\]", listed[1]):
+        text = listed[1]
     targets: dict[tuple[str, int], Target] = {}
     for word in re.findall(r"(?:\[[^\[\]]*\]|[^\s,;])+", text):
         for spelt in islice(_expanded(word), MOST_TARGETS + 1):

@@ -39,7 +39,7 @@ class FormatError(ValueError):
 
 
 def encode(record: object) -> dict[str, Any]:
-    return cast("dict[str, Any]", _encoder(type(record))(record))
+    return cast("dict[str, Any]", _encoder(cast(Any, type(record)))(record))
 
 
 def decode(kind: type[T], value: object, name: str = "") -> T:
@@ -114,7 +114,7 @@ def _finite(number: float) -> float:
 
 
 def _wrong(value: object, expected: str) -> FormatError:
-    shown = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value)[:40]
+    shown = "a list" if type(value) is list else "an object" if type(value) is dict else json.dumps(value)[:40]
     return FormatError(f"is {shown}, but must be {expected}")
 
 

@@ -71,8 +71,8 @@ def last_collectives(ranks: Sequence[Rank], most_ops: int) -> list[str]:
     histories: dict[str, list[int]] = {}
     for rank in ranks:
         several = len(rank.groups) > 1
-        done = [f"{op.op} #{op.position}" + f" in {op.group}" * several for op in rank.last_ops[-most_ops:]]
-        still = [f"{op.op} #{op.position}" + f" in {op.group}" * several for op in rank.pending[:2]]
+        done = [f"{op.op} #{op.position}" + f" (group {op.group})" * several for op in rank.last_ops[-most_ops:]]
+        still = [f"{op.op} #{op.position}" + f" (group {op.group})" * several for op in rank.pending[:2]]
         parts = [f"{word} {', '.join(ops)}" for word, ops in (("finished", done), ("pending", still)) if ops]
         if parts:
             histories.setdefault("; ".join(parts), []).append(rank.rank)

@@ -24,10 +24,10 @@ Receiver = Literal["alertmanager", "slack", "webhook"]
 
 # Severity and summary, as in the alert rules.
 ALERTS = {
-    "TrainingStalled": ("critical", "A training job has stalled."),
-    "TrainingJobDown": ("warning", "A training job is down."),
-    "TrainingSlow": ("warning", "A training job is slow."),
-    "TrainingNearTimeout": ("warning", "A collective is near its timeout."),
+    "TrainingStalled": ("critical", "A training job has stopped making progress."),
+    "TrainingJobDown": ("warning", "A training job is gone or keeps crashing, and neither finished nor was cancelled."),
+    "TrainingSlow": ("warning", "One rank, its input or its cores hold a training job back."),
+    "TrainingNearTimeout": ("warning", "Ranks have used much of a collective's timeout."),
 }
 _REPOST_SECONDS = 60.0
 _ALERT_LIFE_SECONDS = 300.0  # an alert ends by itself this long after we were killed
@@ -85,7 +85,7 @@ class Notifier:
         from train_exporter.outputs.urls import RequestError, request  # ssl and email are heavy, and seldom needed
 
         try:
-            request(self._url, json.dumps(message).encode(), "application/json", seconds=10, most_bytes=1024)
+            request(self._url, json.dumps(message).encode(), "application/json", seconds=10, most_bytes=0)
         except RequestError as error:
             retry = error.status is None or error.status in (408, 429) or error.status >= 500
             advice = "will keep trying" if retry else "check the notify setting"
@@ -138,7 +138,11 @@ def _alert(incident: Incident, state: _Announced, status: str) -> dict[str, obje
     severity, summary = ALERTS[state.alert]
     return {
         "labels": {"alertname": state.alert, "severity": severity, "train_job": incident.snapshot.job},
-        "annotations": {"summary": summary, "description": incident.verdict.summary},
+        "annotations": {
+            "summary": summary,
+            "description": incident.verdict.summary,
+            "runbook_url": f"docs/runbooks/{state.alert}.md",
+        },
         "startsAt": _rfc3339(min(state.at, ends)),
         "endsAt": _rfc3339(ends),
     }

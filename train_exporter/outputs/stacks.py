@@ -19,7 +19,7 @@ _BLOCKERS = {
     "sleep": "asleep",
     "child": "waiting for a child process",
     "terminal": "blocked on the terminal",
-    "poll": "waiting for input",
+    "poll": "waiting on a queue or socket",
 }
 
 
@@ -33,6 +33,7 @@ class MergedStack:
     name: str
     ranks: set[int] = field(default_factory=set)
     workers: set[int] = field(default_factory=set)
+    threads: int = 0
     of_culprit: bool = False
     awaited: bool = False  # a culprit waits for this worker
 
@@ -40,7 +41,9 @@ class MergedStack:
     def title(self) -> str:
         """Such as "ranks 0, 2-7, training thread: blocked on a lock"."""
         who = name_ranks(sorted(self.ranks))
-        if self.in_worker:
+        if self.in_worker and self.main and self.threads != len(self.workers) * len(self.ranks):
+            who = f"{self.threads} workers of {who}"
+        elif self.in_worker:
             who = f"worker{'s' * (len(self.workers) > 1)} {rank_ranges(self.workers)} of {who}"
         if not self.main:
             who += f", thread {self.name}"
@@ -56,16 +59,24 @@ def merged_stacks(snapshot: Snapshot, verdict: Verdict) -> list[MergedStack]:
     merged: dict[object, MergedStack] = {}
     for rank in snapshot.ranks:
         for worker, thread, main in _threads(rank):
-            key = (thread.frames, thread.blocked_on, thread.holds_gil, worker is not None, main)
+            frames = thread.frames if worker is None else _since_fork(thread.frames)
+            key = (frames, thread.blocked_on, thread.holds_gil, worker is not None, main)
             if (stack := merged.get(key)) is None:
                 stack = merged[key] = MergedStack(*key, name=thread.name)
             stack.ranks.add(rank.rank)
+            stack.threads += 1
             if worker is not None:
                 stack.workers.add(worker)
             if rank.rank in culprits:
                 stack.of_culprit = True
                 stack.awaited |= main and worker is not None and worker == rank.awaited_worker
     return sorted(merged.values(), key=_interest)
+
+
+def _since_fork(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """A forked worker inherits its parent's frames, which say nothing of what it does."""
+    entry = next((index for index, frame in enumerate(frames) if frame.function == "_worker_loop"), len(frames))
+    return frames[: entry + 1]
 
 
 def _interest(stack: MergedStack) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ def report_text(snapshot: Snapshot, verdict: Verdict) -> str:
         "Exception": list(_exceptions(snapshot)),
         "Stacks, innermost frame first": list(_stacks(snapshot, verdict)),
         "Where the time goes": list(_profile(snapshot, verdict)),
-        "Last collectives": _first(facts.last_collectives(facts.culprits_first(snapshot, verdict), 3), 4),
+        "Last collectives": _first(facts.last_collectives(facts.culprits_first(snapshot, verdict), 2), 4),
         "Nodes": _first(nodes, 3),
         "GPUs": _first(gpus, 3),
     }

@@ -38,7 +38,7 @@ def charts(snapshot: Snapshot, verdict: Verdict) -> Markup:
     if span < 0.001:
         return Markup()
     culprits = set(verdict.culprits)
-    rows, seen = [], set()
+    rows, seen = [], set[str]()
     for members in _bands(ranks, culprits):
         shares = _shares(members, span)
         seen |= shares.keys()

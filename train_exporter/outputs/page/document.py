@@ -158,14 +158,14 @@ def _exceptions(snapshot: Snapshot) -> Markup:
 
 
 def _stacks(snapshot: Snapshot, verdict: Verdict) -> Markup:
-    stacks = merged_stacks(snapshot, verdict)
+    stacks, culprits = merged_stacks(snapshot, verdict), set(verdict.culprits)
     blocks = [
         _folded(
             f"{stack.title} {stack.frames[0]}",
             capitalised(stack.title),
             _frames(stack.frames),
             open_=index < _FIRST_STACKS and (stack.awaited or (stack.main and not stack.in_worker)),
-            class_="stack culprit" if stack.of_culprit else "stack",
+            class_="stack culprit" if stack.ranks <= culprits else "stack",
         )
         for index, stack in enumerate(stacks[:_MOST_STACKS])
     ]
