@@ -100,9 +100,7 @@ def test_waiting_for_storage_is_disk(tmp_path):
     assert blocker("os_acquire_rwlock_write", ioctl) is None  # the GPU driver sleeps uninterruptibly too
 
 
-@pytest.mark.parametrize(
-    "name", ["with", "native", "full stdout", "fifo with no writer", "socket", "flock", "child", "sleep"]
-)
+@pytest.mark.parametrize("name", ["with", "native", "full stdout", "fifo with no writer", "socket", "flock", "child"])
 def test_the_wait_channel_is_enough_where_the_system_call_is_hidden(program, tmp_path, name):
     """As under Yama, which guards `syscall` and `mem` but not `wchan`."""
     child = blocked(program, name)

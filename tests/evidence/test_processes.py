@@ -9,6 +9,7 @@ import pytest
 from tests.support.waiting import wait_for
 from train_exporter.snapshot import Process
 from train_exporter.watcher import procfs
+from train_exporter.watcher.activity import Counters, is_working
 from train_exporter.watcher.processes import ProcessReader
 
 WINDOW_SECONDS = 1.0
@@ -18,7 +19,7 @@ HASH = "hashlib.sha256(bytes(3_000_000)).digest()"
 CUDA = """
 def driver():
     libc.prctl(15, b"cuda-EvtHandlr", 0, 0, 0); named.set()
-    while True: time.sleep(0.1)
+    while True: time.sleep(0.2)
 named = threading.Event(); threading.Thread(target=driver).start(); named.wait()
 """
 SPIN = (
@@ -46,7 +47,6 @@ NO_WORK = {
         "logging.error('retry', stack_info=True); time.sleep(0.05)",
     ),
     "spinning in the kernel": ("", "libc.yield_for_ever()"),
-    "spinning on a CUDA device": (CUDA + SPIN, "libc.pthread_spin_lock(ctypes.byref(spin))"),
     "a thread spinning beside CUDA": (
         f"{CUDA}{SPIN}; threading.Thread(target=libc.pthread_spin_lock, args=[ctypes.byref(spin)]).start()",
         "time.sleep(600)",
@@ -79,6 +79,15 @@ def test_busy_waiting_is_not_work(program, tmp_path, name):
         setup = "libc = ctypes.CDLL('./spin.so')"
     verdicts = judgements(program(f"{setup}\nready()\nwhile True: {body}").pid)
     assert not (next(verdicts) and next(verdicts))  # the first window may still hold the start-up
+
+
+def test_a_spin_in_user_space_beside_cuda_is_told_from_python_code():
+    """From counters, since a real spin keeps its core only on a quiet machine."""
+    spin = Counters(seconds=4, cpu_seconds=4, user_seconds=4, turns=3)
+    assert not is_working(spin, uses_cuda=True)
+    assert is_working(spin, uses_cuda=False)
+    for sign_of_life in ({"sleeps": 2}, {"turns": 20}, {"faults": 5}):
+        assert is_working(spin._replace(**sign_of_life), uses_cuda=True)
 
 
 def test_work_is_forgotten_once_it_stops(program):

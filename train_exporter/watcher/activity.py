@@ -17,6 +17,7 @@ LEAST_TURN_SECONDS = 0.0004
 # A loop around sched_yield, ioctl or a failing lock call spends more of its time than this in the kernel.
 MOST_SYSTEM_SHARE = 0.3
 FILLING_FAULTS_PER_SECOND = 500
+LEAST_HEARTBEATS_PER_SECOND = 4  # a rank's housekeeping thread takes the GIL five times a second
 # Idle threads of gloo, NCCL and experiment trackers stay far below this.
 LEAST_HELPER_CORES = 0.25
 
@@ -62,9 +63,10 @@ def _computes(growth: Counters, uses_cuda: bool) -> bool:
         return False
     if growth.faults >= FILLING_FAULTS_PER_SECOND * growth.seconds:
         return True  # filling memory is work, though the kernel does most of it
-    # CUDA can also spin without entering the kernel. Python code differs in that it stops now and then, if only to
-    # hand the GIL to our heartbeat.
-    if uses_cuda and not growth.sleeps and not growth.faults:
+    # CUDA can also spin without entering the kernel, having released the GIL. Python code differs in that it leaves
+    # its core for each of our heartbeats. On a crowded core both do, and the spin passes for work.
+    undisturbed = not growth.sleeps and growth.turns < LEAST_HEARTBEATS_PER_SECOND * growth.seconds
+    if uses_cuda and undisturbed and not growth.faults:
         return False
     return _mostly_user(growth.user_seconds, growth.system_seconds)
 
