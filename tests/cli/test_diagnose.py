@@ -13,8 +13,8 @@ from tests.outputs import evidence
 from tests.outputs.evidence import serving, stub_server
 from tests.support import monitoring, samples
 from tests.support.waiting import free_port, wait_for
-from train_exporter.cli import gather
 from train_exporter.cli.asking import Client
+from train_exporter.cli.finding import merge
 from train_exporter.cli.main import main
 from train_exporter.cli.targets import Target
 from train_exporter.outputs.discovery import DiscoveryEntry
@@ -81,6 +81,18 @@ def test_a_silent_node_is_evidence(nodes, ask):
     assert "localhost" in found["summary"]
 
 
+def test_silence_proves_nothing_while_another_node_refuses_us(nodes, ask):
+    with stub_server(statuses=[401]) as guarded:
+        status, found = ask(*nodes(share(STALLED, FAR)), guarded.address, f"localhost:{free_port()}")
+    assert (status, found["silent_hosts"], len(found["unanswered"])) == (2, [], 2)
+
+
+def test_a_job_that_has_just_finished_is_not_in_the_way(nodes, ask):
+    finished = samples.snapshot(map(samples.ended, HEALTHY.ranks), job="earlier")
+    addresses = nodes(share(finished, slice(16)), share(HEALTHY, slice(16)))
+    assert [ask(*addresses, *choice)[1]["job"] for choice in ([], ["--job", "earlier"])] == ["llama-ft", "earlier"]
+
+
 def test_nodes_that_hang_share_one_deadline_and_delay_no_other(nodes):
     (address,) = nodes(share(HEALTHY, NEAR))
     with ExitStack() as stack:
@@ -109,14 +121,14 @@ def test_an_endpoint_in_each_rank_works_too(nodes, ask):
 def test_only_the_newest_attempt_counts_however_each_node_numbers_it():
     young = replace(HEALTHY, ranks=tuple(replace(rank, phase_seconds={"startup": 5.0}) for rank in HEALTHY.ranks))
     left_behind, near, far = share(STALLED, FAR)[0], share(young, NEAR, attempt=1)[0], share(young, FAR)[0]
-    assert gather.merge([near, left_behind]).ranks == young.ranks[NEAR]
-    assert gather.merge([far, near, left_behind]).ranks == young.ranks
+    assert merge([near, left_behind]).ranks == young.ranks[NEAR]
+    assert merge([far, near, left_behind]).ranks == young.ranks
 
 
 def test_an_earlier_run_of_the_same_name_does_not_hide_the_live_one():
     crashed = samples.snapshot((samples.ended(rank, "failed", 30) for rank in HEALTHY.ranks), attempt=3)
     for earlier in (crashed, replace(crashed, attempt=0)):
-        assert gather.merge([HEALTHY, earlier]).ranks == gather.merge([earlier, HEALTHY]).ranks == HEALTHY.ranks
+        assert merge([HEALTHY, earlier]).ranks == merge([earlier, HEALTHY]).ranks == HEALTHY.ranks
 
 
 @pytest.mark.parametrize(

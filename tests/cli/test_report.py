@@ -81,6 +81,7 @@ def folder_of_incidents(path):
         ('{"name": "package"}', "train-exporter did not write it"),
         ('{"format": 1}', "job is missing"),
         ('{"format": 2}', "format 2, and this release reads format 1: upgrade"),
+        (MINIMAL.replace("1798177200.5", "1798177200500"), "must be Unix times in seconds"),
         (MINIMAL.replace("[1]", '"1"'), 'culprits is "1", but must be a list'),
     ],
     ids=lambda value: str(getattr(value, "__name__", value))[:20],

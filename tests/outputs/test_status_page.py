@@ -67,7 +67,7 @@ def test_the_timeline_shows_each_rank_in_the_phase_that_it_stopped_in(browser, s
     script = """return [...document.querySelectorAll('.strip')].map(strip => {
         strip.scrollIntoView();
         const box = strip.getBoundingClientRect();
-        return [0.75, 0.85].map(x => document.elementFromPoint(box.x + x * box.width, box.y + 11).getAttribute('class'));
+        return [0.75, 0.85].map(x => document.elementFromPoint(box.x + x * box.width, box.y + 11).classList[0]);
     })"""
     assert browser.execute_script(script) == [["compute", "peers"], ["compute", "input"]]
     assert "Typically 500 ms. No rank has taken a step for 48 s (shaded)." in texts(browser, ".note")

@@ -6,6 +6,7 @@ import argparse
 import json
 
 from train_exporter.cli import gather
+from train_exporter.cli.finding import Finding
 from train_exporter.cli.main import CommandError
 from train_exporter.outputs.codec import FORMAT, encode
 from train_exporter.outputs.facts import coverage
@@ -32,14 +33,14 @@ def main(arguments: argparse.Namespace) -> int:
     return EXIT_STATUS[finding.status]
 
 
-def _as_text(finding: gather.Finding) -> str:
+def _as_text(finding: Finding) -> str:
     snapshot, verdict = finding.snapshot, finding.shown_verdict
     body = report_text(snapshot, verdict) if verdict.is_incident else verdict_text(verdict)
     footer = [f"Job {snapshot.job}: {coverage(snapshot)}.", *finding.notes]
     return "\n".join([body, "", *map(printable, footer)])
 
 
-def _as_json(finding: gather.Finding) -> str:
+def _as_json(finding: Finding) -> str:
     document = {
         "format": FORMAT,
         "status": finding.status,

@@ -1,67 +1,22 @@
-"""What `diagnose` and `top` share: find one job's nodes, ask them, and judge the whole."""
+"""What `diagnose` and `top` share: their flags, and finding and asking one job's nodes."""
 
 from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Collection
 
-from train_exporter.cli.asking import Answer, Client
+from train_exporter.cli.asking import Client
+from train_exporter.cli.finding import Finding, judge_answers, problems
 from train_exporter.cli.main import CommandError
 from train_exporter.cli.prometheus import Instance, find_instances
 from train_exporter.cli.targets import Target, parse_targets
-from train_exporter.diagnosis.judge import diagnose
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.diagnosis.wording import name_hosts, name_ranks
-from train_exporter.outputs.server import WITHHELD, SecurityError
+from train_exporter.outputs.server import SecurityError
 from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
-from train_exporter.snapshot import Rank, Snapshot
+from train_exporter.snapshot import Snapshot
 
-_START_SPREAD_SECONDS = 15.0
 _DEADLINE_SECONDS = 5.0
 _TARGETS_PER_SECOND = 100  # the deadline grows with the answers that one core has to take in
-
-
-@dataclass(frozen=True)
-class Finding:
-    snapshot: Snapshot
-    verdict: Verdict
-    unanswered: tuple[Answer, ...] = ()
-    withheld: bool = False
-
-    @property
-    def missing_ranks(self) -> list[int]:
-        return sorted(set(range(self.snapshot.world_size)) - {rank.rank for rank in self.snapshot.ranks})
-
-    @property
-    def status(self) -> Literal["healthy", "incident", "unknown"]:
-        if self.verdict.conclusive and self.verdict.is_incident:
-            return "incident"
-        return "healthy" if self.verdict.conclusive and self.snapshot.ranks and self.snapshot.complete else "unknown"
-
-    @property
-    def shown_verdict(self) -> Verdict:
-        """Never leads with good news of a job that we see only part of."""
-        if self.status != "unknown":
-            return self.verdict
-        missing = self.missing_ranks
-        reason = f"nothing is known of {name_ranks(missing)}" if missing else "the evidence does not decide"
-        seen = (self.verdict.headline, *self.verdict.details) if self.verdict.is_incident else ()
-        if self.snapshot.ranks and not self.verdict.is_incident:
-            seen = (f"Nothing is wrong with {name_ranks([rank.rank for rank in self.snapshot.ranks])}.",)
-        advice = "name every node of the job, or give --prometheus URL. A job that is starting may need a moment."
-        return replace(
-            self.verdict,
-            headline=f"Could not tell: {reason}.",
-            details=seen,
-            advice=self.verdict.advice if self.verdict.is_incident else advice,
-        )
-
-    @property
-    def notes(self) -> list[str]:
-        return _problems(self.unanswered) + [WITHHELD] * (self.withheld and self.verdict.is_incident)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,29 +52,13 @@ class Survey:
         )
         targets = targets or _local_targets()
         answers = self._client.ask(targets, _DEADLINE_SECONDS + len(targets) / _TARGETS_PER_SECOND)
-        jobs = {answer.snapshot.job for answer in answers if answer.snapshot}
-        if not jobs:
-            raise CommandError("\n".join(["no node gave a snapshot", *_problems(answers)]))
-        self._job = _one_job(jobs, self._job)
-        ours = [answer for answer in answers if answer.snapshot and answer.snapshot.job == self._job]
-        snapshot = merge([answer.snapshot for answer in ours if answer.snapshot])
-
-        # A node whose ranks have all answered from elsewhere was replaced in a restart.
-        missing = set(range(snapshot.world_size)) - {rank.rank for rank in snapshot.ranks}
-        replaced = {each.target for each in instances if not each.ranks & missing}
-        hosts = {each.target: each.host for each in instances}
-        unanswered = [
-            answer
-            for answer in answers
-            if not answer.snapshot and answer.target not in replaced and (missing or not answer.target.discovered)
-        ]
-        silent = {
-            hosts.get(answer.target) or answer.target.host
-            for answer in unanswered
-            if answer.silent and not answer.target.discovered
-        }
-        snapshot = replace(snapshot, silent_hosts=tuple(sorted(silent)) if missing else ())
-        return Finding(snapshot, diagnose(snapshot), tuple(unanswered), any(answer.withheld for answer in ours))
+        parts = [answer.snapshot for answer in answers if answer.snapshot]
+        if not parts:
+            raise CommandError("\n".join(["no node gave a snapshot", *problems(answers)]))
+        # A watcher lingers for a moment after its job has finished.
+        unfinished = {part.job for part in parts if self._job or not _ended_well(part)}
+        self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
+        return judge_answers(self._job, answers, instances)
 
     def _instances(self) -> list[Instance]:
         if self._prometheus is None:
@@ -130,30 +69,8 @@ class Survey:
         return [each for each in instances if each.job == self._job]
 
 
-def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
-    """Of one job. Only its newest attempt counts, and of two claims to a rank, the one that lives."""
-    newest = max(snapshots, key=lambda part: (any(rank.live for rank in part.ranks), part.attempt))
-    parts = [part for part in snapshots if part.attempt == newest.attempt or _started_together(part, newest)]
-    claims = (rank for part in parts for rank in part.ranks)
-    ranks = {rank.rank: rank for rank in sorted(claims, key=lambda rank: (rank.live, -_age_seconds(rank)))}
-    return replace(
-        newest,
-        taken_at=max(part.taken_at for part in parts),
-        world_size=max(part.world_size for part in parts),
-        ranks=tuple(ranks[number] for number in sorted(ranks)),
-        nodes=tuple({node.host: node for part in parts for node in part.nodes}.values()),
-    )
-
-
-def _started_together(one: Snapshot, other: Snapshot) -> bool:
-    """torchrun counts a restart only on the node whose rank failed, so nodes of one attempt can disagree."""
-    if not (one.ranks and other.ranks) or one.world_size != other.world_size:
-        return False
-    return abs(_age_seconds(one.ranks[0]) - _age_seconds(other.ranks[0])) < _START_SPREAD_SECONDS
-
-
-def _age_seconds(rank: Rank) -> float:
-    return sum(rank.phase_seconds.values()) + (rank.exit.age_seconds if rank.exit else 0.0)
+def _ended_well(snapshot: Snapshot) -> bool:
+    return all(rank.state in ("finished", "cancelled") and not rank.live for rank in snapshot.ranks)
 
 
 def _setting(arguments: argparse.Namespace, name: str) -> str | None:
@@ -182,12 +99,3 @@ def _one_job(jobs: Collection[str], wanted: str | None) -> str:
     if wanted is not None and wanted not in jobs:
         raise CommandError(f"no node that answered runs the job {wanted!r}; they run {names}")
     return wanted or next(iter(jobs))
-
-
-def _problems(answers: Sequence[Answer]) -> list[str]:
-    """One line for each kind of trouble, however many nodes have it."""
-    targets: dict[str, list[str]] = {}
-    for answer in answers:
-        targets.setdefault(answer.problem, []).append(str(answer.target))
-    lines = [f"{name_hosts(names)}: {problem}" for problem, names in targets.items()]
-    return lines if len(lines) <= 5 else [*lines[:4], f"... and {len(lines) - 4} other problems"]

@@ -64,13 +64,15 @@ def parse_document(data: bytes) -> dict[str, Any]:
         raise FormatError("it is nested too deeply") from None
     except json.JSONDecodeError as error:
         if not error.doc.lstrip().startswith("{"):
-            raise FormatError("it is not JSON") from None
+            raise FormatError("it is not JSON: it does not begin with {") from None
         problem = f"{error.msg.removesuffix(' at').lower()} at line {error.lineno}, column {error.colno}"
         raise FormatError(f"its JSON is cut short or damaged ({problem})") from None
     except ValueError:
         raise FormatError("it is not JSON in UTF-8") from None
-    if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
-        raise FormatError('it is JSON, but has no "format" number, so train-exporter did not write it')
+    if not isinstance(document, dict) or "format" not in document:
+        raise FormatError('it is JSON, but has no "format", so train-exporter did not write it')
+    if decode(int, document["format"], "format") < 1:
+        raise FormatError(f"its format is {document['format']}, which train-exporter has never written")
     if document["format"] > FORMAT:
         raise FormatError(
             f"it is in format {document['format']}, and this release reads format {FORMAT}: upgrade train-exporter"

@@ -50,6 +50,10 @@ class _Document:
     verdict: Verdict | None = None
     snapshot: Snapshot | None = None
 
+    def __post_init__(self) -> None:
+        if not all(0 <= (moment or 0) < 1e11 for moment in (self.detected_at, self.resolved_at)):
+            raise FormatError("detected_at and resolved_at must be Unix times in seconds")
+
 
 class IncidentStore:
     def __init__(self, directory: str | Path, health: Health) -> None:
