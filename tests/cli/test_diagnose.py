@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
-from train_exporter.diagnosis.judge import diagnose
 
 from tests.outputs import evidence
 from tests.outputs.evidence import serving, stub_server
@@ -17,13 +16,14 @@ from train_exporter.cli.asking import Client
 from train_exporter.cli.finding import merge
 from train_exporter.cli.main import main
 from train_exporter.cli.targets import Target
+from train_exporter.diagnosis.judge import diagnose
 from train_exporter.outputs.discovery import DiscoveryEntry
 
 STALLED, HEALTHY = evidence.stalled(world_size=16)[0], samples.healthy(16)[0]
 NEAR, FAR = slice(0, 8), slice(8, 16)
 
 
-def share(job, ranks, **changes):
+def share(job, ranks, /, **changes):
     part = replace(job, ranks=job.ranks[ranks], nodes=samples.snapshot(job.ranks[ranks]).nodes, **changes)
     return part, diagnose(part)
 

@@ -30,7 +30,7 @@ def test_a_saved_incident_is_shown_with_its_evidence_and_its_end(file, capsys):
     assert main(["report", str(file)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == incident.verdict.headline
-    assert "  Worker 2 of rank 1: blocked on a lock" in lines
+    assert "  Worker 2 of rank 1: blocked on a lock or queue" in lines
     assert (
         lines[-1] == "Job llama-ft: 8 ranks on 1 host. Detected 2026-12-25 05:40:00 UTC; training resumed 45 s later."
     )

@@ -17,10 +17,10 @@ def test_identical_stacks_are_merged_and_the_awaited_worker_leads():
     lines = report_text(*evidence.stalled()).split("\n")
     first = lines.index("Stacks, innermost frame first") + 1
     assert lines[first : first + 2] == [
-        "  Worker 2 of rank 1: blocked on a lock",
+        "  Worker 2 of rank 1: blocked on a lock or queue",
         "      read_sample (/srv/app/data.py:41)",
     ]
-    assert "  Ranks 0, 2-7, training thread: waiting" in lines
+    assert "  Ranks 0, 2-7, training thread: blocked in native code" in lines
     assert sum("_engine_run_backward (torch/autograd/graph.py:841)" in line for line in lines) == 1
     assert any(line.startswith("  ranks 0, 2-7: ") and "all_reduce #1201" in line for line in lines)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import http.client
 import queue
 import resource
@@ -88,7 +89,11 @@ class Client:
                 results[target] = result
         results |= {target: Answer(target, problem="there was no time to ask it") for target in list(unasked)}
         # Decoding comes last, so that it takes none of the nodes' time.
-        return [_decoded(target, results.pop(target, None)) for target in targets]
+        gc.disable()  # millions of objects with no cycles, which it would walk again and again
+        try:
+            return [_decoded(target, results.pop(target, None)) for target in targets]
+        finally:
+            gc.enable()
 
     def _fetch(self, target: Target, deadline: float) -> bytes | Answer:
         try:

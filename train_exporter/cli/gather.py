@@ -58,7 +58,10 @@ class Survey:
         # A watcher lingers for a moment after its job has finished.
         unfinished = {part.job for part in parts if self._job or not _ended_well(part)}
         self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
-        return judge_answers(self._job, answers, instances)
+        try:
+            return judge_answers(self._job, answers, instances)
+        except Exception as error:  # a traceback exits with 1, which scripts take for an incident
+            raise CommandError(f"the diagnosis failed on these nodes' answers ({error!r}); that is a bug") from error
 
     def _instances(self) -> list[Instance]:
         if self._prometheus is None:

@@ -10,16 +10,16 @@ from train_exporter.diagnosis.wording import name_ranks, rank_ranges
 from train_exporter.snapshot import Blocker, Frame, Process, Rank, Snapshot, Thread
 
 _BLOCKERS = {
-    "lock": "blocked on a lock",
-    "futex": "waiting",
+    "lock": "blocked on a lock or queue",
+    "futex": "blocked in native code",
     "pipe": "blocked on a pipe",
     "socket": "blocked on a socket",
-    "disk": "blocked on a disk",
+    "disk": "blocked on storage",
     "file_lock": "blocked on a file lock",
-    "sleep": "asleep",
+    "sleep": "sleeping",
     "child": "waiting for a child process",
     "terminal": "blocked on the terminal",
-    "poll": "waiting on a queue or socket",
+    "poll": "waiting for an event",
 }
 
 
