@@ -1,1 +1,121 @@
-def from_environment() -> None: ...
+"""Turns the exporter on and off in this process, and holds the calls that users may make.
+
+Every Python process of a job runs this at start-up, so it imports next to nothing until torch has been imported.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from train_exporter.probes.patching import Patches
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import TypeVar
+
+    from train_exporter.probes.exporter import Exporter
+    from train_exporter.probes.manual import Phase
+
+    Batch = TypeVar("Batch")
+
+
+class _Attachment:
+    def __init__(self, given: dict[str, object]) -> None:
+        self._given = given
+        self._initial_environ = dict(os.environ)
+        self._exporter: Exporter | None = None
+        self.patches = Patches()
+
+    def install(self) -> None:
+        self.patches.after_import("multiprocessing.process", self._watch_children)
+        self.patches.after_import("torch", lambda torch: self.exporter().hook_torch(torch))
+
+    def exporter(self) -> Exporter:
+        if self._exporter is None:
+            from train_exporter.probes.exporter import Exporter
+
+            self._exporter = Exporter(self.patches, self._initial_environ, self._given, _serve_on_thread)
+        return self._exporter
+
+    def configure(self, given: dict[str, object]) -> None:
+        """Later settings count as long as this process has not become a rank."""
+        self._given.update(given)
+
+    def remove(self) -> None:
+        if self._exporter is not None:
+            self._exporter.stop()
+        self.patches.undo()
+
+    def _watch_children(self, module: object) -> None:
+        from train_exporter.probes.children import report_how_children_end
+
+        report_how_children_end(module, self.patches, lambda error: self._exporter and self._exporter.returned(error))
+
+
+_attachment: _Attachment | None = None
+
+
+def _serve_on_thread(listener: object) -> object:
+    from train_exporter.watcher.embedded import EmbeddedWatcher
+
+    return EmbeddedWatcher(listener)  # type: ignore[arg-type]
+
+
+def from_environment() -> None:
+    """Called by the .pth file, and so must not raise."""
+    value = os.environ.get("TRAIN_EXPORTER", "").strip().strip("\"'").lower()
+    if value in ("1", "true", "yes", "on"):
+        start()
+    elif value not in ("", "0", "false", "no", "off"):
+        from train_exporter.terminal import warn
+
+        warn(f"TRAIN_EXPORTER is {value!r}, but must be 1 or 0; the exporter is off")
+
+
+def start(**settings: object) -> None:
+    """Turns the exporter on in this process and in those it forks. Safe to call twice, and never raises.
+
+    The keywords are the settings of `train-exporter run`. A wrong one is logged and keeps its default.
+    """
+    global _attachment
+    if sys.platform != "linux":
+        print("train-exporter: only Linux is supported; the exporter is off", file=sys.stderr)
+    elif _attachment is None:
+        _attachment = _Attachment(settings)
+        _attachment.install()
+    else:
+        _attachment.configure(settings)
+
+
+def stop() -> None:
+    """Undoes every hook. The rank counts as finished."""
+    global _attachment
+    attachment, _attachment = _attachment, None
+    if attachment is not None:
+        attachment.remove()
+
+
+def step(samples: int | None = None, tokens: int | None = None) -> None:
+    """Ends a step. Once this has been called, optimizers no longer count steps."""
+    if _attachment is not None:
+        from train_exporter.probes.manual import end_step
+
+        end_step(_attachment.exporter(), samples, tokens)
+
+
+def phase(name: str, limit_seconds: float | None = None) -> Phase:
+    """A context manager or decorator that names a stretch of work, in which `limit_seconds` replaces the limit."""
+    from train_exporter.probes.manual import Phase
+
+    return Phase(lambda: _attachment and _attachment.exporter(), name, limit_seconds)
+
+
+def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:
+    """Times input that is no DataLoader."""
+    if _attachment is None:
+        return iterable
+    from train_exporter.probes.manual import watched
+
+    return watched(_attachment.exporter(), iterable)

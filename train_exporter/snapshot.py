@@ -7,7 +7,7 @@ is how files and nodes of an older release stay readable.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
@@ -178,7 +178,9 @@ class Gpu:
     lost: bool = False
     xids: Mapping[str, int] = field(default_factory=dict)  # events by Xid number, since we began to watch
     ecc_errors: Mapping[str, int] = field(default_factory=dict)  # "corrected", "uncorrected"
-    remapped_rows: Mapping[str, int] = field(default_factory=dict)  # "correctable", "uncorrectable", "pending", "failed"
+    remapped_rows: Mapping[str, int] = field(
+        default_factory=dict
+    )  # "correctable", "uncorrectable", "pending", "failed"
     fault: str | None = None  # in words, once it is lost or has had a fatal Xid or ECC error
 
 
@@ -296,6 +298,7 @@ class Snapshot:
     attempt: int = 0  # elastic restarts so far
     ranks: tuple[Rank, ...] = ()  # sorted by rank
     nodes: tuple[Node, ...] = ()
+    absent_ranks: tuple[int, ...] = ()  # belong on these nodes, and have not attached
     silent_hosts: tuple[str, ...] = ()  # asked, and gave no answer
     page_after_seconds: float = 120.0
     grace_seconds: float = 900.0
@@ -303,17 +306,3 @@ class Snapshot:
     @property
     def complete(self) -> bool:
         return len(self.ranks) >= self.world_size
-
-
-def as_runs(ranks: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
-    """Ascending ranks as the ranges of `Group.members`."""
-    runs = []
-    start = 0
-    while start < len(ranks):
-        end = start + 1
-        step = ranks[end] - ranks[start] if end < len(ranks) else 1
-        while end < len(ranks) and ranks[end] - ranks[end - 1] == step:
-            end += 1
-        runs.append((ranks[start], ranks[end - 1] + 1, step))
-        start = end
-    return tuple(runs)

@@ -1,4 +1,8 @@
-"""Keeps users' text from acting as terminal commands."""
+"""Writing to a terminal safely: users' text never acts as a command, and a full pipe never blocks."""
+
+import os
+import select
+import sys
 
 
 def printable(text: str) -> str:
@@ -6,3 +10,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def warn(text: str) -> None:
+    """One line on stderr from inside a job, dropped if stderr is full, broken or closed."""
+    try:
+        # Without a stderr at start-up, descriptor 2 is whichever file the job opened first.
+        if sys.__stderr__ is not None and not sys.__stderr__.closed:
+            poller = select.poll()
+            poller.register(2, select.POLLOUT)
+            if poller.poll(0) == [(2, select.POLLOUT)]:
+                os.write(2, f"train-exporter: {printable(text)[:900]}\n".encode(errors="replace"))
+    except (OSError, ValueError):
+        pass

@@ -1,0 +1,86 @@
+"""The shared memory itself: a memfd, which survives a full /dev/shm and leaves nothing behind."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import mmap
+import os
+from bisect import bisect_left
+from itertools import count
+from typing import Any
+
+from train_exporter.board import layout
+from train_exporter.board.layout import EVENT_RECORD, RING_EVENTS, RING_HEAD, RING_OFFSET, STEPS, Cell
+from train_exporter.board.vocabulary import BUCKET_BOUNDS
+
+_MAP_FIXED = 0x10
+
+
+class Board:
+    """The rank's side. Every method only stores to memory."""
+
+    def __init__(self) -> None:
+        self.fd = _memfd()
+        try:
+            # Reserving the pages turns a lack of memory into an error here, not a SIGBUS in a hook.
+            os.posix_fallocate(self.fd, 0, layout.SIZE)
+            self._memory = mmap.mmap(self.fd, layout.SIZE)
+        except OSError:
+            os.close(self.fd)
+            raise
+        self.slots: Any = memoryview(self._memory).cast("d")
+        self._serials = count(1)
+
+    def observe(self, histogram: int, seconds: float) -> None:
+        slots = self.slots
+        slots[histogram + 1 + bisect_left(BUCKET_BOUNDS, seconds)] += 1.0
+        slots[histogram] += seconds
+
+    def add_event(self, kind: int, start: float, end: float, group: int = 0, position: int = 0, size: int = 0) -> None:
+        serial, slots = next(self._serials), self.slots
+        offset = RING_OFFSET + serial % RING_EVENTS * 64
+        EVENT_RECORD.pack_into(self._memory, offset, serial, kind, start, end, slots[STEPS], group, position, size)
+        slots[RING_HEAD] = serial
+
+    def set_blocking(self, *record: float) -> None:
+        layout.BLOCKING_RECORD.pack_into(self._memory, layout.BLOCKING * 8, *record)
+        self.slots[layout.BLOCKING_SERIAL] = record[5]  # the time since which it blocks tells records apart
+
+    def write(self, cell: Cell, value: object) -> bool:
+        """False, and the cell is unchanged, if the value does not fit."""
+        data = json.dumps(value, separators=(",", ":")).encode()
+        if len(data) > cell.capacity:
+            return False
+        version = cell.offset // 8
+        settled = self.slots[version] // 2 * 2 + 2
+        self.slots[version] = settled - 1
+        self._memory[cell.offset + 16 : cell.offset + 16 + len(data)] = data
+        self.slots[version + 1] = len(data)
+        self.slots[version] = settled
+        return True
+
+    def close(self) -> None:
+        """The mapping stays for hooks that are still on the stack, and goes with the last of them."""
+        os.close(self.fd)
+
+    def disown(self) -> None:
+        """In a forked child: whatever is still written, by a hook that was on the stack, stays in this process."""
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        _LIBC.mmap(ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, -1, ctypes.c_long(0))
+        self.close()
+
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p  # also resolves the symbol now: the loader's lock is unsafe after a fork
+
+
+def _memfd() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("train-exporter")
+    # Conda's Python is built against a glibc without the call, though the machine's has it.
+    if (fd := int(_LIBC.memfd_create(b"train-exporter", 1))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

@@ -1,0 +1,113 @@
+"""Where each number and text lies on a board.
+
+Numbers are doubles, each written by one aligned store, so a reader sees the old or the new value. Times are
+`time.monotonic()`, which all processes of a node share. Records of several numbers, and texts, carry a serial number
+that the reader checks on both sides of its read.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from train_exporter.board.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES
+
+MAX_PHASES = len(PHASES) + 16
+MAX_GROUPS = 64
+MAX_LINKS = 64
+RING_EVENTS = 4096
+
+_slots = 0
+
+
+def _take(count: int = 1) -> int:
+    global _slots
+    _slots += count
+    return _slots - count
+
+
+STARTED_AT = _take()
+HEARTBEAT_AT = _take()
+PROGRESS_AT = _take()
+STEP_AT = _take()
+PHASE = _take()
+PHASE_SINCE = _take()
+IN_BACKWARD = _take()
+STEPS = _take()
+BATCHES = _take()
+SLOW_BATCHES = _take()
+SAMPLES = _take()
+TOKENS = _take()
+RING_HEAD = _take()
+AWAITED_WORKER = _take()  # its id + 1, or 0
+TRAINING_THREAD = _take()
+DECLARED_PHASE = _take()  # 0 if none is open
+DECLARED_LIMIT = _take()  # 0 if none applies
+LOADER_STARTUP_SECONDS = _take()
+GC_SECONDS = _take()
+COMPILES = _take()
+COMPILING = _take()
+UNTIMED_STEPS = _take()
+RETURNED_AT = _take()
+LEFT_GROUP_AT = _take()
+STOPPED_AT = _take()
+IDLE = _take()  # an interactive session waits at its prompt
+PHASE_SECONDS = _take(MAX_PHASES)
+PROBE_ERRORS = _take(len(PROBES))
+
+# A histogram is its sum, then its buckets.
+HISTOGRAM_SLOTS = len(BUCKET_BOUNDS) + 2
+STEP_HISTOGRAM = _take(HISTOGRAM_SLOTS)
+LOADER_HISTOGRAM = _take(HISTOGRAM_SLOTS)
+
+# For each op: its bytes, a histogram by the host's clock, and one by the device's.
+OP_SLOTS = 1 + 2 * HISTOGRAM_SLOTS
+OP_TOTALS = _take(len(OPS) * OP_SLOTS)
+
+# The op that the training thread is blocked in: op, group slot, position, peer or -1, bytes, since, timeout or 0.
+BLOCKING_SERIAL = _take()  # 0 while there is none
+BLOCKING_RECORD = struct.Struct("7d")
+BLOCKING = _take(7)
+
+GROUP_USED, GROUP_ENTERED, GROUP_COMPLETED, GROUP_TIMEOUT, GROUP_READABLE, GROUP_SLOTS = range(6)
+GROUPS = _take(MAX_GROUPS * GROUP_SLOTS)
+SPARE_GROUP = _take(GROUP_SLOTS)  # takes the writes of groups that have no slot
+
+LINK_GROUP, LINK_PEER, LINK_SENT, LINK_RECEIVED, LINK_SLOTS = range(5)  # LINK_GROUP is the group's slot + 1, or 0
+LINKS = _take(MAX_LINKS * LINK_SLOTS)
+
+HEADER_SLOTS = _slots
+
+# An event: serial, kind, start, end, step, then for a collective its group slot, position and bytes.
+EVENT_RECORD = struct.Struct("8d")
+RING_OFFSET = HEADER_SLOTS * 8
+# A kind is an index into OPS, EVENT_PHASE + a phase's index, or one of the rest.
+EVENT_STEP, EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_PHASE = range(len(OPS), len(OPS) + 4)
+
+_size = RING_OFFSET + RING_EVENTS * EVENT_RECORD.size
+
+
+class Cell(NamedTuple):
+    """Room for one JSON value, after two doubles: a version that is odd during a write, and the length."""
+
+    offset: int
+    capacity: int
+
+
+def _cell(capacity: int) -> Cell:
+    global _size
+    _size += 16 + capacity
+    return Cell(_size - 16 - capacity, capacity)
+
+
+IDENTITY = _cell(1024)
+DEVICE = _cell(2048)
+PHASE_NAMES = _cell(16384)
+WORKERS = _cell(4096)
+RENDEZVOUS = _cell(1024)
+PENDING = _cell(4096)
+FAILURE = _cell(32768)
+STACKS = _cell(131072)
+GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
+
+SIZE = _size

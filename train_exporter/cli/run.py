@@ -1,0 +1,78 @@
+"""`train-exporter run`: starts the user's command with the exporter on, and otherwise keeps out of its way."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping
+
+from train_exporter.cli.forwarding import forward_to_other_nodes
+from train_exporter.cli.main import CommandError
+from train_exporter.cli.supervisor import Supervisor
+from train_exporter.settings import (
+    DECLARED,
+    SWITCH,
+    SettingError,
+    flag,
+    load,
+    misspelt_variables,
+    parse_setting,
+    variable,
+)
+from train_exporter.terminal import warn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [SETTINGS] -- COMMAND..."
+    for name, declared in DECLARED.items():
+        text = f"{declared['meaning']} (default: {declared['default']})".replace("%", "%%").replace("`", "")
+        if name == "device_timing":
+            parser.add_argument(flag(name), nargs="?", const="on", metavar="on|off", help=text)
+        else:
+            parser.add_argument(flag(name), help=text)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the launcher or script, with its arguments")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise CommandError("nothing to run: try `train-exporter run -- torchrun --nproc-per-node 2 train.py`")
+    if sys.platform != "linux":
+        raise CommandError("only Linux is supported")
+    flags = {name: value for name in DECLARED if (value := getattr(arguments, name)) is not None}
+    environ = job_environment(os.environ, flags)
+    with forward_to_other_nodes(command, environ) as command:
+        supervisor = Supervisor(command, environ)
+        status = supervisor.run()
+    return supervisor.exit_like(status)
+
+
+def job_environment(environ: Mapping[str, str], flags: Mapping[str, str]) -> dict[str, str]:
+    """Raises CommandError, with a line for each bad setting, before anything has started."""
+    problems = []
+    for name, value in flags.items():
+        try:
+            parse_setting(name, value, flag(name))
+        except SettingError as error:
+            problems.append(str(error))
+    if problems:
+        raise CommandError("\n".join(problems))
+    merged = {**environ, **{variable(name): value for name, value in flags.items()}, SWITCH: "1"}
+    settings, problems = load(merged, {})
+    if problems:
+        raise CommandError("\n".join(problems))
+    if settings.token_file or settings.tls_cert or settings.tls_key:
+        from train_exporter.outputs.server import SecurityError, check_security
+
+        try:
+            check_security(settings)
+        except SecurityError as error:
+            raise CommandError(str(error)) from None
+    for line in misspelt_variables(environ):
+        warn(line)
+    # The job may change its directory before its first step.
+    for name in ("incident_dir", "discovery_dir", "token_file", "tls_cert", "tls_key"):
+        if path := getattr(settings, name):
+            merged[variable(name)] = path
+    return merged

@@ -1,0 +1,1 @@
+"""The program that `train-exporter demo` trains."""

@@ -1,0 +1,130 @@
+"""Stalls in which every rank at the root waits: a mismatch, a stuck collective or a failed rendezvous."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from train_exporter.diagnosis.finding import Finding
+from train_exporter.diagnosis.graph import Side, WaitGraph
+from train_exporter.diagnosis.roots import stall_of
+from train_exporter.diagnosis.waits import Wait
+from train_exporter.diagnosis.wording import name_hosts, name_ranks
+
+_SETTLED_SECONDS = 2.0  # a rank that has only just arrived may be about to complete the op
+_EQUAL_SIZED = ("all_reduce", "broadcast", "reduce")
+
+
+def deadlock(graph: WaitGraph) -> Finding | None:
+    findings = [finding for knot in graph.knots() if (finding := _judge_knot(graph, knot))]
+    if not findings:
+        return None
+    # Replicas of a model often deadlock in the same way at once.
+    first = max(findings, key=lambda finding: (finding.conclusive, len(finding.culprits) > 0))
+    culprits = sorted({rank for finding in findings if finding.cause == first.cause for rank in finding.culprits})
+    return Finding(first.kind, first.cause, culprits, first.lasted_seconds, first.claim, first.notes, first.conclusive)
+
+
+def _judge_knot(graph: WaitGraph, knot: Sequence[Side]) -> Finding | None:
+    members = [rank for side in knot for rank in side.ranks]
+    lasted = min(graph.ranks[rank].overdue_seconds for rank in members)
+    if lasted <= 0 or any(graph.waits[rank].age_seconds < _SETTLED_SECONDS for rank in members):
+        return None
+    if any(rank not in graph.waits for side in knot for rank in side.awaited):
+        return None  # it waits for a rank that is within its limit, or that we cannot read
+    if knot[0].wait.address is not None and len(knot) == 1:
+        return _judge_rendezvous(graph, knot[0], lasted)
+    if len(knot) > 1:
+        awaited = {rank for side in knot for rank in side.awaited}
+        if elsewhere := [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].firm]:
+            return stall_of(graph, elsewhere)
+    if any(side.unseen for side in knot):
+        return None
+    return _judge_cycle(knot, lasted) if len(knot) > 1 else _judge_one_op(graph, knot[0], lasted)
+
+
+def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Hashable]) -> dict[Hashable, list[int]]:
+    """Ranks by a trait of their waits, fewest first, without those for which it is not known."""
+    parts = defaultdict(list)
+    for rank in ranks:
+        if value := trait(graph.waits[rank]):
+            parts[value].append(rank)
+    return dict(sorted(parts.items(), key=lambda part: len(part[1])))
+
+
+def _minority(parts: Sequence[Sequence[int]]) -> list[int]:
+    *smaller, largest = sorted(parts, key=len)
+    return sorted(rank for part in smaller for rank in part) if len(largest) > len(smaller[-1]) else []
+
+
+def _judge_one_op(graph: WaitGraph, side: Side, lasted: float) -> Finding:
+    wait = side.wait
+    by_op = _split(graph, side.ranks, lambda each: each.op if each.op != "unknown" else None)
+    if len(by_op) > 1:
+        claim = f"ranks called different collectives as #{wait.position} of group {wait.group.name}"
+        return Finding("stall", "collective_mismatch", _minority(list(by_op.values())), lasted, claim)
+    by_size = _split(graph, side.ranks, lambda each: each.bytes if each.op in _EQUAL_SIZED else None)
+    if len(by_size) > 1:
+        sizes = "; ".join(f"{size} bytes on {name_ranks(ranks)}" for size, ranks in list(by_size.items())[:3])
+        claim = f"ranks passed different sizes to {wait.op} #{wait.position} of group {wait.group.name}"
+        return Finding("stall", "collective_mismatch", _minority(list(by_size.values())), lasted, claim, [f"{sizes}."])
+    involved = [*side.ranks, *(peer for _, peer in wait.transfers if peer is not None)]
+    hosts = name_hosts(graph.ranks[rank].host for rank in involved)
+    claim = f"every rank has entered {next(iter(by_op), 'the same op')} #{wait.position} of group {wait.group.name}"
+    note = f"It does not complete between {hosts}. A broken link and a hung kernel look the same from here."
+    return Finding("stall", "collective_stuck", (), lasted, claim, [note])
+
+
+def _judge_cycle(knot: Sequence[Side], lasted: float) -> Finding:
+    if all(side.wait.transfers for side in knot):
+        claim = "sends and receives wait for one another in a cycle"
+        return Finding("stall", "collective_mismatch", sorted(side.ranks[0] for side in knot), lasted, claim)
+    if len(knot) == 2 and all(map(_is_whole_cycle, knot, reversed(knot))):
+        culprits = _minority([side.ranks for side in knot])
+    else:
+        # Victims queue up in many small sides, so size alone would name them. A stray is outvoted in its own group.
+        strays = [side for side in knot if not side.wait.transfers and len(side.ranks) < len(side.awaited)]
+        smallest = min(len(side.ranks) for side in knot)
+        culprits = strays[0].ranks if len(strays) == 1 and len(strays[0].ranks) == smallest else []
+    return Finding("stall", "collective_mismatch", culprits, lasted, "ranks wait for one another in different ops")
+
+
+def _is_whole_cycle(side: Side, other: Side) -> bool:
+    return set(side.awaited) <= set(other.ranks)
+
+
+def _judge_rendezvous(graph: WaitGraph, side: Side, lasted: float) -> Finding | None:
+    by_port = _split(graph, side.ranks, lambda wait: (wait.address or "").rpartition(":")[2])
+    by_address = _split(graph, side.ranks, lambda wait: wait.address)
+    addresses = [f"{name_ranks(ranks).capitalize()} at {address}." for address, ranks in list(by_address.items())[:3]]
+    if absent := [rank for rank in graph.snapshot.absent_ranks if rank not in graph.ranks]:
+        return Finding("stall", "rendezvous", absent, lasted, f"{name_ranks(absent)} never came to {side.wait.op}")
+    # One host may go by several names, so names count only when nothing else explains the wait.
+    parts = by_port if len(by_port) > 1 or side.unseen else by_address
+    if len(parts) > 1:
+        claim = f"ranks called {side.wait.op} with different addresses"
+        return Finding("stall", "rendezvous", _minority(list(parts.values())), lasted, claim, addresses)
+    if side.unseen:
+        return None
+    return Finding(
+        "stall", "rendezvous", (), lasted, f"every rank is in {side.wait.op}, which does not return", addresses
+    )
+
+
+def unexplained_stall(graph: WaitGraph) -> Finding | None:
+    """All ranks are overdue, and the evidence does not say because of whom."""
+    snapshot = graph.snapshot
+    live = [rank for rank in snapshot.ranks if rank.live]
+    lasted = min((rank.overdue_seconds for rank in live), default=0.0)
+    if lasted <= 0 or any(wait.age_seconds < _SETTLED_SECONDS for wait in graph.waits.values()):
+        return None
+    if snapshot.complete:
+        claim = "no rank makes progress, and the evidence does not say because of which"
+        unread = f"Whether {name_ranks(sorted(graph.unsure))} wait in a collective cannot be read."
+        return Finding("stall", "unknown", (), lasted, claim, [unread] if graph.unsure else [])
+    missing = [rank for rank in range(snapshot.world_size) if rank not in graph.ranks]
+    if snapshot.silent_hosts and any(side.unseen for side in graph.sides):
+        claim = f"the rest wait for {name_ranks(missing)}, and {name_hosts(snapshot.silent_hosts)} does not answer"
+        return Finding("stall", "dead", missing, lasted, claim)
+    claim = f"the ranks seen here make no progress, and may be waiting for {name_ranks(missing)} elsewhere"
+    return Finding("stall", "unknown", (), lasted, claim, conclusive=False)

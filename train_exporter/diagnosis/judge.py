@@ -1,0 +1,27 @@
+"""The diagnosis: asks each family of causes in turn, the one with the hardest evidence first."""
+
+from __future__ import annotations
+
+from train_exporter.diagnosis import deadlocks, endings, roots
+from train_exporter.diagnosis.explain import explain
+from train_exporter.diagnosis.finding import Finding
+from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.slowness import slow_job
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.snapshot import Snapshot
+
+
+def diagnose(snapshot: Snapshot) -> Verdict:
+    graph = WaitGraph(snapshot)
+    finding = (
+        endings.first_failure(graph)
+        or endings.missed_rank(graph)
+        or roots.overdue_roots(graph)
+        or endings.victims_only(graph)
+        or deadlocks.deadlock(graph)
+        or deadlocks.unexplained_stall(graph)
+        or roots.near_timeout(graph)
+        or slow_job(snapshot)
+        or Finding("healthy", "none")
+    )
+    return explain(graph, finding)

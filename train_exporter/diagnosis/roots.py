@@ -1,0 +1,63 @@
+"""Living ranks that wait for nobody, and so hold up the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from train_exporter.diagnosis.endings import is_victim
+from train_exporter.diagnosis.finding import Finding
+from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.verdict import Cause
+from train_exporter.snapshot import Rank
+
+_GRAVEST_FIRST: tuple[Cause, ...] = ("gpu", "frozen", "rendezvous", "dataloader", "checkpoint", "user_code")
+# Ranks that stop in the same step reach their limits a moment apart, and belong in one verdict.
+_TOGETHER_SECONDS = 1.0
+NEAR_TIMEOUT_SHARE = 0.5
+
+
+def free_ranks(graph: WaitGraph) -> list[Rank]:
+    busy = graph.waits.keys() | graph.unsure
+    return [rank for rank in graph.snapshot.ranks if rank.live and rank.rank not in busy and not is_victim(rank)]
+
+
+def cause_of(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True) -> Cause:
+    expected = {rank for side in graph.sides if side.wait.op == "init_process_group" for rank in side.awaited}
+
+    def cause(rank: Rank) -> Cause:
+        if rank.gpu is not None and rank.gpu.fault:
+            return "gpu"
+        if rank.suspended or (stalled and rank.frozen):
+            return "frozen"
+        if rank.rank in expected:
+            return "rendezvous"
+        return "dataloader" if rank.phase == "input" else "checkpoint" if rank.phase == "checkpoint" else "user_code"
+
+    return min(map(cause, ranks), key=_GRAVEST_FIRST.index)
+
+
+def stall_of(graph: WaitGraph, roots: Sequence[Rank]) -> Finding:
+    lasted = max(max(rank.overdue_seconds for rank in roots), 0.0)
+    return Finding("stall", cause_of(graph, roots), [rank.rank for rank in roots], lasted)
+
+
+def overdue_roots(graph: WaitGraph) -> Finding | None:
+    # A rank whose GPU has failed seems to wait, like its peers, in an op that never completes.
+    if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu and r.gpu.fault and r.overdue_seconds > 0]:
+        return stall_of(graph, faulty)
+    free = free_ranks(graph)
+    if not any(rank.overdue_seconds > 0 for rank in free):
+        return None
+    roots = [rank for rank in free if rank.overdue_seconds > -_TOGETHER_SECONDS]
+    return stall_of(graph, [rank for rank in roots if rank.rank in graph.awaited] or roots)
+
+
+def near_timeout(graph: WaitGraph) -> Finding | None:
+    timed = [wait for wait in graph.waits.values() if wait.timeout_seconds and (wait.firm or wait.group.runs_ahead)]
+    past_half = max((w.age_seconds - NEAR_TIMEOUT_SHARE * (w.timeout_seconds or 0) for w in timed), default=0.0)
+    if past_half <= 0:
+        return None
+    if roots := [rank for rank in free_ranks(graph) if rank.rank in graph.awaited]:
+        return Finding("near_timeout", cause_of(graph, roots, stalled=False), [r.rank for r in roots], past_half)
+    claim = "ranks have used half of a timeout, and it does not show for whom they wait"
+    return Finding("near_timeout", "unknown", (), past_half, claim, conclusive=graph.snapshot.complete)

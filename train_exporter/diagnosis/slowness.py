@@ -1,0 +1,151 @@
+"""Jobs that keep stepping, but lose much of each step to one rank, to its input or to a lack of cores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+from train_exporter.diagnosis.finding import Finding
+from train_exporter.diagnosis.verdict import Cause
+from train_exporter.diagnosis.where import where_time_goes
+from train_exporter.diagnosis.wording import rank_ranges
+from train_exporter.snapshot import Interval, Node, Rank, Snapshot
+
+SLOW_SHARE = 0.3  # of step time, in each third of the window
+_NOTABLE_SHARE = 0.1
+
+Share = Callable[[Interval], float]
+
+
+def _phase(name: str) -> Share:
+    return lambda third: third.phase_seconds.get(name, 0.0) / third.seconds
+
+
+def _mean(rank: Rank, share: Share) -> float:
+    return fmean(map(share, rank.thirds))
+
+
+def _stepping(snapshot: Snapshot) -> list[Rank]:
+    ranks = [rank for rank in snapshot.ranks if rank.live]
+    steady = all(len(rank.thirds) == 3 and all(t.steps and t.seconds > 0 for t in rank.thirds) for rank in ranks)
+    return ranks if steady else []
+
+
+def slow_job(snapshot: Snapshot) -> Finding | None:
+    ranks = _stepping(snapshot)
+    nodes = {node.host: node for node in snapshot.nodes}
+    costs = _laggards(ranks)
+    starved = {
+        rank.rank: cost for rank in ranks if (cost := _starvation(rank, nodes.get(rank.host), rank.rank in costs))
+    }
+    if not (costs := costs or starved):
+        return None
+    culprits = [rank for rank in ranks if rank.rank in costs]
+    peers = [rank for rank in ranks if rank.rank not in costs and rank.process and rank.process.profile]
+    first = max(culprits, key=lambda rank: costs[rank.rank])
+    usual_input = min(_mean(rank, _phase("input")) for rank in ranks) if len(culprits) < len(ranks) else 0.0
+    input_bound = _mean(first, _phase("input")) - usual_input >= costs[first.rank] / 2
+    cause: Cause = "straggler"
+    if _mean(first, lambda third: third.gpu_slowdown_seconds / third.seconds) >= SLOW_SHARE and not input_bound:
+        cause = "gpu"
+    elif first.rank in starved:
+        cause = "cpu_affinity"
+    elif input_bound:
+        cause = "dataloader"
+    return Finding(
+        "slow",
+        cause,
+        [rank.rank for rank in culprits],
+        sum(third.seconds for third in first.thirds),
+        notes=list(_reasons(first, nodes.get(first.host), cause)),
+        cost_ratio=costs[first.rank],
+        places={rank.rank: where_time_goes(rank, peers, input_bound) for rank in culprits},
+    )
+
+
+def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
+    """The few ranks that the rest keep waiting for, each with the share of time that this costs."""
+    if len(ranks) < 2:
+        return {}
+    if all(third.device_wait_seconds is not None for rank in ranks for third in rank.thirds):
+        waiting: Share = lambda third: (third.device_wait_seconds or 0.0) / third.seconds  # noqa: E731
+    elif not any(group.runs_ahead for rank in ranks for group in rank.groups):
+        waiting = _phase("peers")
+    elif all(rank.workers for rank in ranks):
+        # NCCL's host times prove nothing. But workers that keep a loop waiting are its limit, whatever runs ahead.
+        waiting = lambda third: 1 - _phase("input")(third)  # noqa: E731
+    else:
+        return {}
+    shares = {rank.rank: [waiting(third) for third in rank.thirds] for rank in ranks}
+    usual = [sorted(column)[len(ranks) * 3 // 4] for column in zip(*shares.values(), strict=True)]
+    gaps = {rank: [high - share for high, share in zip(usual, own, strict=True)] for rank, own in shares.items()}
+    laggards = {rank: fmean(gap) for rank, gap in gaps.items() if min(gap) >= SLOW_SHARE}
+    return laggards if len(laggards) * 2 <= len(ranks) else {}
+
+
+def _starvation(rank: Rank, node: Node | None, lags: bool) -> float:
+    """The share of time that it loses to pinning or a quota. A machine that is simply busy is neither."""
+    throttled = [third.quota_throttled_seconds / third.seconds for third in rank.thirds]
+    if min(throttled) >= SLOW_SHARE:
+        return min(fmean(throttled), 0.99)
+    if node is None or not node.cores:
+        return 0.0
+    waits_for_input = min(map(_phase("input"), rank.thirds)) >= SLOW_SHARE
+    if waits_for_input and 0 < len(_worker_cores(rank)) < node.cores:
+        queued = all(third.worker_run_queue_seconds >= 0.8 * third.worker_cpu_seconds > 0 for third in rank.thirds)
+        return _mean(rank, _phase("input")) if queued else 0.0
+    if lags and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
+        queued_shares = [third.run_queue_seconds / third.seconds for third in rank.thirds]
+        return fmean(queued_shares) if min(queued_shares) >= SLOW_SHARE else 0.0
+    return 0.0
+
+
+def _worker_cores(rank: Rank) -> set[int]:
+    return {core for worker in rank.workers for core in worker.cores}
+
+
+def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
+    if cause == "gpu" and rank.gpu is not None:
+        yield f"Its GPU {rank.gpu.uuid} is slowed down: {', '.join(rank.gpu.throttle_reasons or ['heat or hardware'])}."
+    if cause == "cpu_affinity" and node is not None:
+        if _mean(rank, lambda third: third.quota_throttled_seconds / third.seconds) >= SLOW_SHARE:
+            yield f"The job's cgroup keeps using up its CPU quota of {node.quota_cores or 0:g} cores."
+        else:
+            pinned = _worker_cores(rank) or set(rank.process.cores if rank.process else ())
+            who = f"Its {len(rank.workers)} loader worker{'s' * (len(rank.workers) > 1)}" if rank.workers else "It"
+            yield f"{who} may use only {len(pinned)} of {node.cores} cores ({rank_ranges(pinned)}), and must queue."
+    shares = {
+        "waiting for batches": _mean(rank, _phase("input")),
+        "in garbage collection": _mean(rank, lambda third: third.gc_seconds / third.seconds),
+        f"in {sum(third.compiles for third in rank.thirds)} recompilations": _mean(rank, _phase("compile")),
+        "in checkpoints": _mean(rank, _phase("checkpoint")),
+    }
+    if notable := [f"{share:.0%} {what}" for what, share in shares.items() if share >= _NOTABLE_SHARE]:
+        yield f"Of its time, rank {rank.rank} spends {' and '.join(notable)}."
+    if pause := _pause_pattern(rank):
+        yield pause
+
+
+def _pause_pattern(rank: Rank) -> str:
+    """Workers that are all too slow finish together, so the loop runs through their batches and then waits."""
+    workers, pauses = len(rank.workers), sum(third.slow_batches for third in rank.thirds)
+    batches = sum(third.batches for third in rank.thirds)
+    if workers > 1 and pauses > 2 and 0.75 * workers <= batches / pauses <= 1.25 * workers:
+        return f"The loop pauses once every {workers} batches, which is its num_workers: the workers cannot keep up."
+    return ""
+
+
+def advice_for_healthy(snapshot: Snapshot) -> str:
+    """A loss that all ranks share is no incident, but is worth knowing."""
+    if not (ranks := _stepping(snapshot)):
+        return ""
+    losses: tuple[tuple[Share, str, str], ...] = (
+        (_phase("input"), "waiting for batches", "Raise num_workers, or make samples cheaper to load."),
+        (_phase("compile"), "compiling", "TORCH_LOGS=recompiles says why it compiles again."),
+        (lambda third: third.gc_seconds / third.seconds, "in garbage collection", "Try gc.freeze() after set-up."),
+    )
+    for share, what, remedy in losses:
+        if all(share(third) >= SLOW_SHARE for rank in ranks for third in rank.thirds):
+            loss = f"Every rank spends about {fmean(_mean(rank, share) for rank in ranks):.0%} of its time {what}."
+            return " ".join(filter(None, (loss, _pause_pattern(ranks[0]), remedy)))
+    return ""

@@ -1,0 +1,74 @@
+"""Turns a verdict at each tick into incidents that neither flap nor change their story during a teardown."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from train_exporter.diagnosis.incident import Incident, Outcome
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.snapshot import Snapshot
+
+_GRAVITY = {"healthy": 0, "slow": 1, "near_timeout": 2, "stall": 3, "dead": 3}
+_SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
+
+
+def story(verdict: Verdict) -> tuple[object, ...]:
+    return verdict.kind, verdict.cause, verdict.culprits, verdict.conclusive
+
+
+class Tracker:
+    """`now` is monotonic; the snapshot's wall clock only dates incidents."""
+
+    def __init__(self) -> None:
+        self.open: Incident | None = None
+        self.verdict = Verdict()  # the one to show
+        self._previous = Verdict()
+        self._updated_at = 0.0
+
+    def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> Incident | None:
+        """Returns an incident that this has ended."""
+        confirmed = verdict.kind == "dead" or story(verdict) == story(self._previous)
+        self._previous = verdict
+        known, ended = self.open, None
+        if known is not None:
+            gravity, known_gravity = _GRAVITY[verdict.kind], _GRAVITY[known.verdict.kind]
+            if not verdict.is_incident and not any(rank.live for rank in snapshot.ranks):
+                ended = self.close(snapshot, "ended")
+            elif not confirmed or self._is_teardown(known, snapshot, verdict) or self._may_relapse(known, verdict, now):
+                self._hold(known, snapshot, verdict, now)
+                return None
+            elif gravity != known_gravity:
+                ended = self.close(snapshot, "superseded" if gravity > known_gravity else "resumed")
+        if not verdict.is_incident:
+            self.verdict = verdict
+        elif self.open is not None or (confirmed and (evidence_ready or verdict.kind == "dead")):
+            self.open = Incident(self.open.detected_at if self.open else snapshot.taken_at, verdict, snapshot)
+            self.verdict, self._updated_at = verdict, now
+        return ended
+
+    def close(self, snapshot: Snapshot, outcome: Outcome) -> Incident | None:
+        ended, self.open = self.open, None
+        return ended and replace(ended, resolved_at=max(snapshot.taken_at, ended.detected_at), outcome=outcome)
+
+    @staticmethod
+    def _is_teardown(known: Incident, snapshot: Snapshot, verdict: Verdict) -> bool:
+        """Ranks that die of a stall, by a timeout or by someone's hand, are not a new story."""
+        if known.verdict.kind == "slow" or story(verdict) == story(known.verdict):
+            return known.verdict.kind == "dead" and not any(rank.live for rank in snapshot.ranks)
+        if known.verdict.kind == "near_timeout":
+            return any(rank.failure and rank.failure.from_peer for rank in snapshot.ranks) and verdict.cause != "dead"
+        dying = verdict.kind == "dead" or any(
+            rank.failure or rank.state in ("failed", "cancelled") for rank in snapshot.ranks
+        )
+        return dying and (known.verdict.conclusive or not verdict.conclusive)
+
+    def _may_relapse(self, known: Incident, verdict: Verdict, now: float) -> bool:
+        return (
+            known.verdict.kind == "slow" and not verdict.is_incident and now - self._updated_at < _SLOW_RECOVERY_SECONDS
+        )
+
+    def _hold(self, known: Incident, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
+        lasted = known.verdict.lasted_seconds + (now - self._updated_at) * verdict.is_incident
+        self.verdict = replace(known.verdict, lasted_seconds=lasted, waiters=verdict.waiters)
+        if not any(rank.live for rank in snapshot.ranks):
+            self.verdict = replace(self.verdict, kind="dead")

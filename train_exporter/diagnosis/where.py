@@ -1,0 +1,125 @@
+"""Finds the user's own line among a rank's stacks."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
+
+from train_exporter.snapshot import Frame, Hotspot, Process, Rank, Snapshot, Thread
+
+_USER, _LIBRARY, _RUNTIME = range(3)
+_RUNTIME_FILE = re.compile(
+    r"^<(?!stdin|ipython|python-input)|^$|/train_exporter/|-packages/torch/|/torchinductor_|/bin/[^/.]+$"
+    r"|/torch/(autograd|cuda|distributed|multiprocessing|nn|optim|utils|_\w+|serialization)(/|\.py)"
+)
+
+
+@lru_cache(maxsize=4096)
+def _origin(file: str) -> int:
+    if _RUNTIME_FILE.search(file):
+        return _RUNTIME
+    if "/site-packages/" in file or "/dist-packages/" in file:
+        return _LIBRARY
+    return _RUNTIME if re.search(r"/lib(64)?/python3\.\d+t?/", file) else _USER
+
+
+def _innermost(frames: Iterable[Frame], origin: int) -> Frame | None:
+    frame = next((frame for frame in frames if _origin(frame.file) == origin), None)
+    return frame and replace(frame, file=frame.file.rpartition("/")[2])
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """A trainer that was installed as a package has no code elsewhere, so a library's frame comes second."""
+    return _innermost(frames, _USER) or _innermost(frames, _LIBRARY)
+
+
+def _workers_own(frames: Sequence[Frame]) -> list[Frame]:
+    """Below `_worker_loop`, a forked worker has its parent's frames."""
+    return list(takewhile(lambda frame: frame.function != "_worker_loop", frames))
+
+
+def worker_frame(worker: Process, libraries: bool = False) -> Frame | None:
+    frames = _workers_own(thread.frames) if (thread := main_thread(worker)) else []
+    return user_frame(frames) if libraries else _innermost(frames, _USER)
+
+
+def main_thread(process: Process | None, native_id: int | None = None) -> Thread | None:
+    if process is None or not process.threads:
+        return None
+    by_id = {thread.native_id: thread for thread in process.threads}
+    return by_id.get(native_id or process.pid) or by_id.get(process.pid) or process.threads[0]
+
+
+def training_thread(rank: Rank) -> Thread | None:
+    return main_thread(rank.process, rank.training_thread)
+
+
+def awaited_worker(rank: Rank) -> tuple[int, Process] | None:
+    if rank.phase != "input":
+        return None
+    if rank.awaited_worker is not None and 0 <= rank.awaited_worker < len(rank.workers):
+        return rank.awaited_worker, rank.workers[rank.awaited_worker]
+    return None
+
+
+def where_stopped(rank: Rank) -> Frame | None:
+    if rank.failure is not None:
+        return user_frame(rank.failure.frames)
+    if (awaited := awaited_worker(rank)) and not rank.frozen and (frame := worker_frame(awaited[1])):
+        return frame
+    return user_frame(thread.frames) if (thread := training_thread(rank)) else None
+
+
+def where_time_goes(rank: Rank, peers: Sequence[Rank], in_workers: bool) -> Frame | None:
+    """The line at which the rank, or its workers, spend the most time that its peers do not."""
+    own = _shares(rank.workers, in_workers=True) if in_workers else {}
+    if not own:
+        own = _shares([rank.process] if rank.process else [])
+        for frame, share in _shares([peer.process for peer in peers if peer.process]).items():
+            own[frame] = max(own.get(frame, 0.0) - share, 0.0)
+    by_function: dict[tuple[str, str], float] = defaultdict(float)
+    for frame, share in own.items():
+        by_function[frame.function, frame.file] += share
+    if max(by_function.values(), default=0.0) < 0.1:
+        return None
+    return max(own, key=lambda frame: (by_function[frame.function, frame.file], own[frame]))
+
+
+def _shares(processes: Sequence[Process], in_workers: bool = False) -> dict[Frame, float]:
+    profiled = [process for process in processes if process.profile]
+    shares: dict[Frame, float] = defaultdict(float)
+    for process in profiled:
+        for spot in process.profile:
+            if frame := user_frame(_workers_own(spot.frames) if in_workers else spot.frames):
+                shares[frame] += spot.share / len(profiled)
+    return shares
+
+
+def redacted(snapshot: Snapshot) -> Snapshot:
+    """Without exception text, and with no frames but those that a verdict could name."""
+    return replace(snapshot, ranks=tuple(_redacted_rank(rank) for rank in snapshot.ranks))
+
+
+def _redacted_rank(rank: Rank) -> Rank:
+    def only(frame: Frame | None) -> tuple[Frame, ...]:
+        return (frame,) if frame else ()
+
+    def reduced(process: Process, thread: Thread | None, frame: Frame | None, in_worker: bool) -> Process:
+        stacks = ((_workers_own(spot.frames) if in_worker else spot.frames, spot.share) for spot in process.profile)
+        return replace(
+            process,
+            threads=(replace(thread, name="", frames=only(frame)),) if thread else (),
+            profile=tuple(Hotspot(only(user_frame(frames)), share) for frames, share in stacks),
+        )
+
+    thread = training_thread(rank)
+    return replace(
+        rank,
+        failure=rank.failure and replace(rank.failure, message="", frames=only(user_frame(rank.failure.frames))),
+        process=rank.process and reduced(rank.process, thread, user_frame(thread.frames) if thread else None, False),
+        workers=tuple(reduced(worker, main_thread(worker), worker_frame(worker), True) for worker in rank.workers),
+    )

@@ -1,0 +1,190 @@
+"""Keeps the kernels' cost to a share of step time, by taking them out for most steps of a fast job.
+
+Training repeats itself. Time is cut into segments, in and between backward passes. The backend's own counter says how
+many ops a segment issued unseen, and the same segment of the last timed step says what they were. So counts and bytes
+stay exact while the pattern holds, and a segment that does not fit brings the kernels back.
+"""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+from train_exporter.board.layout import GROUP_COMPLETED, GROUP_ENTERED, UNTIMED_STEPS
+from train_exporter.board.vocabulary import SEND, UNKNOWN_OP
+from train_exporter.probes.collectives import flight_recorder
+from train_exporter.probes.collectives.channels import Channel
+from train_exporter.probes.collectives.kernels import Kernels
+from train_exporter.probes.collectives.op import Op
+
+if TYPE_CHECKING:
+    from train_exporter.probes.collectives.ledger import Ledger
+    from train_exporter.probes.exporter import Exporter
+
+_CALL_SECONDS = 100e-6  # of one kernel call in a real step, whose caches are cold
+_SWITCH_SECONDS = 300e-6  # of taking one operator's kernel out and putting it back
+_TOLERATED_SHARE, _SAMPLED_SHARE = 0.01, 0.001
+_WARM_UP_STEPS = 20
+_MOST_PATTERNS, _MOST_SEGMENT_OPS = 256, 4096
+
+
+class _Template(NamedTuple):
+    op: Op
+    sequences_in: int  # both from the segment's start
+    seconds_in: float
+
+
+class Sampler:
+    def __init__(self, exporter: Exporter, ledger: Ledger) -> None:
+        self._exporter, self._ledger = exporter, ledger
+        self.timing = True
+        self.wanted = False  # something unseen did not fit, so time the next step
+        self.backward_ops: list[Op] = []  # host ops of the running backward pass
+        self._pinned = False
+        self._segment_ops: list[Op] = []
+        self._segment_began = monotonic()
+        self._patterns: dict[tuple[Channel, bool, int, int], list[_Template]] = {}
+        self._watched: list[Channel] = []  # those on which C++ issues ops
+        self._steps_to_time = _WARM_UP_STEPS
+        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._resume_at = 0.0
+        self._switch_due = self._saw_backward = False
+        self._kernels: Kernels | None = None
+        with exporter.guard("collectives"):
+            kernels = Kernels(exporter, ledger, self._issued)
+            kernels.drop_taken()
+            kernels.register_all()
+            self._kernels = kernels
+
+    def _issued(self, op: Op) -> None:
+        channel = op.channel
+        if channel not in self._watched:
+            self._watched.append(channel)
+            visible = channel.runs_ahead or flight_recorder.has_status(self._exporter.torch, "gloo")
+            self._pinned |= not (channel.has_counter and visible)
+        # Unseen sends would shift positions, and a side thread may be inside an operator when it is changed.
+        self._pinned |= op.kind >= SEND or not op.foreground
+        if len(self._segment_ops) < _MOST_SEGMENT_OPS:
+            self._segment_ops.append(op)
+
+    def backward_began(self, now: float) -> None:
+        try:
+            self._saw_backward = True
+            self._end_segment(False, now)
+            if self._switch_due:
+                self._switch(now)
+        except Exception as error:
+            self._exporter.failed("collectives", error)
+
+    def backward_ended(self, now: float) -> None:
+        try:
+            if ops := self.backward_ops:
+                self.backward_ops = []
+                self._ledger.sweep(now)
+                # DDP's reducer waits for its buckets in C++, from its last launch to the end of the pass.
+                if not ops[-1].waited and ops[-1] not in self._ledger.pending:
+                    self._ledger.recorder.count_as_waiting(now - ops[-1].began, now)
+            self._end_segment(True, now)
+        except Exception as error:
+            self._exporter.failed("collectives", error)
+
+    def step_ended(self, now: float, seconds: float) -> None:
+        if not self.timing:
+            self._ledger.slots[UNTIMED_STEPS] += 1.0
+            self._switch_due = self.wanted or now >= self._resume_at
+        elif self._kernels is not None and not self._pinned:
+            self._timed_steps += 1
+            self._timed_seconds += seconds
+            if self._timed_steps >= self._steps_to_time:
+                self._judge_cost(self._kernels, now)
+        if not self._saw_backward and not self._ledger.recorder.backward_depth:  # the engine is called directly
+            self.backward_began(now)
+        self._saw_backward = False
+
+    def _judge_cost(self, kernels: Kernels, now: float) -> None:
+        cost = sum(kernels.calls.values()) * _CALL_SECONDS
+        self._switch_due = cost > _TOLERATED_SHARE * self._timed_seconds
+        if self._switch_due:
+            sample_cost = cost / self._timed_steps + len(kernels.calls) * _SWITCH_SECONDS
+            self._resume_at = now + sample_cost / _SAMPLED_SHARE
+        else:
+            kernels.calls.clear()
+        self._timed_steps, self._timed_seconds, self._steps_to_time = 0, 0.0, 1
+
+    def _switch(self, now: float) -> None:
+        kernels = self._kernels
+        if kernels is None or kernels.inside or self._ledger.calling:
+            return
+        if not self.timing:
+            kernels.register_all()
+            self.timing, self.wanted = True, False
+        elif not self._pinned:
+            kernels.unregister(kernels.calls)
+            self.timing = False
+        kernels.calls.clear()
+        self._switch_due = False
+
+    def _end_segment(self, in_backward: bool, now: float) -> None:
+        for channel in self._watched:
+            sequence = channel.sequence()
+            if used := sequence - channel.segment_start:
+                if unseen := channel.unseen + sequence - channel.seen:
+                    self._replay(channel, self._patterns.get((channel, in_backward, used, unseen)), in_backward, now)
+                    self._ledger.slots[channel.base + GROUP_ENTERED] = position = sequence - channel.offset
+                    if not channel.runs_ahead and not self._ledger.pending:
+                        self._ledger.slots[channel.base + GROUP_COMPLETED] = channel.completed = position
+                elif self.timing:
+                    self._learn(channel, in_backward, used)
+                channel.segment_start = channel.seen = sequence
+                channel.unseen = 0
+        if self._segment_ops:
+            self._segment_ops = []
+        self._segment_began = now
+
+    def _learn(self, channel: Channel, in_backward: bool, used: int) -> None:
+        templates = [
+            _Template(op, op.sequence - channel.segment_start, op.began - self._segment_began)
+            for op in self._segment_ops
+            if op.channel is channel
+        ]
+        if templates:
+            if len(self._patterns) >= _MOST_PATTERNS:
+                self._patterns = {}
+            self._patterns[channel, in_backward, used, sum(template.op.sequences for template in templates)] = templates
+
+    def _replay(self, channel: Channel, templates: list[_Template] | None, in_backward: bool, now: float) -> None:
+        if templates is None:
+            self.wanted = True
+            return
+        ledger, began = self._ledger, now
+        for model, sequences_in, seconds_in in templates:
+            began = min(self._segment_began + seconds_in, now)
+            sequence = channel.segment_start + sequences_in
+            position = sequence - channel.offset
+            if channel.runs_ahead and channel.readable:
+                op = Op(channel, model.kind, position, -1, model.size, began, sequence, True)
+                op.last_position, op.launched = position, True
+                ledger.pending[op] = True
+            else:
+                reduces_gradients = in_backward and not model.waited and not channel.runs_ahead
+                ended = now if reduces_gradients else min(began + model.seconds, now)
+                ledger.count(channel, model.kind, position, model.size, began, ended)
+        if in_backward and not channel.runs_ahead and not templates[-1].op.waited:
+            ledger.recorder.count_as_waiting(now - began, now)
+
+    def likely_kind(self, channel: Channel) -> int:
+        """Of an unseen op on this channel, if C++ has only ever issued one kind at this point of a step."""
+        in_backward = self._ledger.recorder.backward_depth > 0
+        patterns = [templates for key, templates in list(self._patterns.items()) if key[:2] == (channel, in_backward)]
+        kinds = {template.op.kind for templates in patterns for template in templates}
+        return kinds.pop() if len(kinds) == 1 else UNKNOWN_OP
+
+    def forget_released(self) -> None:
+        self._watched = [channel for channel in self._watched if channel.backend is not None]
+        self._patterns = {key: value for key, value in self._patterns.items() if key[0].backend is not None}
+        self.wanted = True
+
+    def close(self) -> None:
+        kernels, self._kernels = self._kernels, None
+        if kernels is not None:
+            kernels.unregister()

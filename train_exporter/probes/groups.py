@@ -1,0 +1,152 @@
+"""Joining and leaving process groups: who this rank is, and where it waits before any group exists."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qs, urlsplit
+
+from train_exporter import launch
+from train_exporter.board import layout
+from train_exporter.board.vocabulary import FINISHING, PEERS, STARTUP
+from train_exporter.probes import device, endings
+from train_exporter.probes.collectives import flight_recorder
+from train_exporter.probes.collectives.ledger import ledger_of
+from train_exporter.probes.compiling import uncompiled
+from train_exporter.probes.recorder import Recorder
+
+if TYPE_CHECKING:
+    from train_exporter.probes.exporter import Exporter
+
+
+def publish_identity(recorder: Recorder, torch: Any, rank: int | None = None, world_size: int | None = None) -> None:
+    """`rank` is given once the process joins a group; before that, its launcher's word is only a claim."""
+    identity = {
+        "joined": rank is not None,
+        "rank": launch.claimed_rank(os.environ) if rank is None else rank,
+        "world_size": world_size or launch.claimed_world_size(os.environ),
+        "local_rank": launch.claimed_local_rank(os.environ),
+        "local_size": launch.claimed_local_size(os.environ),
+        "torch": str(getattr(torch, "__version__", ""))[:100],
+    }
+    recorder.board.write(layout.IDENTITY, identity)
+
+
+def adopt_existing(exporter: Exporter) -> None:
+    """Takes stock of the groups that exist, which for `start()` may have been made before it."""
+    distributed = exporter.torch.distributed
+    if distributed.is_available() and distributed.is_initialized() and (recorder := exporter.activate()):
+        publish_identity(recorder, exporter.torch, distributed.get_rank(), distributed.get_world_size())
+        ledger = ledger_of(exporter, recorder)
+        ledger.channels.clear_board()
+        for group in list(distributed.distributed_c10d._world.pg_map):
+            ledger.channels.add_group(group)
+
+
+def install(exporter: Exporter, torch: Any) -> None:
+    if not torch.distributed.is_available():
+        return
+    c10d = torch.distributed.distributed_c10d
+    join, new_group, destroy = c10d.init_process_group, c10d._new_group_with_tag, c10d.destroy_process_group
+
+    @uncompiled
+    @wraps(join)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := exporter.activate()) is None or c10d.is_initialized():
+            return join(*args, **kwargs)
+        address, timeout = "", None
+        with exporter.guard("collectives"):
+            address, timeout = _prepare_to_join(
+                exporter, recorder, inspect.signature(join).bind_partial(*args, **kwargs).arguments
+            )
+        with _rendezvous(recorder, "init_process_group", address, timeout):
+            result = join(*args, **kwargs)
+        with exporter.guard("collectives"):
+            adopt_existing(exporter)
+        return result
+
+    @uncompiled
+    @wraps(new_group)
+    def _new_group_with_tag(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := exporter.recorder) is None:
+            return new_group(*args, **kwargs)
+        timeout = args[1] if len(args) > 1 else kwargs.get("timeout")
+        with _rendezvous(recorder, "new_group", "", timeout):
+            group = new_group(*args, **kwargs)
+        with exporter.guard("collectives"):
+            ledger_of(exporter, recorder).channels.add_group(group)
+        return group
+
+    @uncompiled
+    @wraps(destroy)
+    def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := exporter.recorder) is not None:
+            with exporter.guard("collectives"):
+                group = args[0] if args else kwargs.get("group")
+                _leave(recorder, None if group is c10d.GroupMember.WORLD else group)
+        return destroy(*args, **kwargs)
+
+    exporter.patches.replace_everywhere(c10d, "init_process_group", init_process_group)
+    exporter.patches.replace_everywhere(c10d, "_new_group_with_tag", _new_group_with_tag)
+    exporter.patches.replace_everywhere(c10d, "destroy_process_group", destroy_process_group)
+
+
+def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str, Any]) -> tuple[str, Any]:
+    torch = exporter.torch
+    url = urlsplit(arguments.get("init_method") or "env://")
+    query = {name: int(values[0]) for name, values in parse_qs(url.query).items() if values[0].isdecimal()}
+    rank, world_size = (
+        int(arguments[name]) if arguments.get(name, -1) >= 0 else query.get(name) for name in ("rank", "world_size")
+    )
+    publish_identity(recorder, torch, launch.claimed_rank(os.environ) if rank is None else rank, world_size)
+    device.publish_hints(recorder)
+    flight_recorder.switch_on(torch, exporter.settings.device_timing)
+    recorder.slots[layout.LEFT_GROUP_AT] = 0
+    recorder.board.write(layout.FAILURE, None)  # the script has caught it, and tries again
+    if recorder.undeclared_base == FINISHING:
+        recorder.set_base(STARTUP, monotonic())
+    if arguments.get("store") is not None:
+        address = ""
+    elif url.scheme == "env":
+        address = f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+    else:
+        address = url.netloc or url.path
+    constants, backend = torch.distributed.constants, str(arguments.get("backend"))
+    default = constants.default_pg_nccl_timeout if backend == "nccl" else constants.default_pg_timeout
+    return address[:200], arguments.get("timeout") or default
+
+
+@contextmanager
+def _rendezvous(recorder: Recorder, call: str, address: str, timeout: Any) -> Iterator[None]:
+    recorder.rendezvous_calls += 1
+    now = monotonic()
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
+    done = {"number": recorder.rendezvous_calls}
+    recorder.board.write(layout.RENDEZVOUS, {**done, "call": call, "address": address, "at": now, "timeout": seconds})
+    entered = recorder.base != STARTUP and recorder.enter(PEERS, now)
+    try:
+        yield
+        recorder.slots[layout.PROGRESS_AT] = monotonic()
+    finally:
+        recorder.board.write(layout.RENDEZVOUS, done)
+        if entered:
+            recorder.leave(monotonic())
+
+
+def _leave(recorder: Recorder, subgroup: Any) -> None:
+    if recorder.ledger is not None:
+        recorder.ledger.forget(subgroup)
+    if subgroup is None:
+        # Called from `finally`, this is where a crash first shows: peers fail as soon as the group is gone.
+        if (error := sys.exc_info()[1]) is not None:
+            endings.record_exception(recorder, error, caught=True)
+        else:
+            recorder.slots[layout.PROGRESS_AT] = monotonic()
+        recorder.slots[layout.LEFT_GROUP_AT] = now = monotonic()
+        recorder.set_base(FINISHING, now)

@@ -1,0 +1,72 @@
+"""The job's stderr, written from a thread so that a full pipe blocks nothing else."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+
+class Console:
+    def __init__(self) -> None:
+        self._fd: int | None = None
+        self._texts: deque[str] = deque(maxlen=64)
+        self._changed = threading.Condition()
+        self._close_at: float | None = None
+        self._writing = False
+
+    def open(self, fd: int) -> None:
+        """Takes the descriptor over. The first rank's stays in use."""
+        with self._changed:
+            self._close_at = None
+            if self._fd is not None:
+                os.close(fd)
+                return
+            self._fd = fd
+        threading.Thread(
+            target=self._write_until_closed, args=(fd,), name="train-exporter-console", daemon=True
+        ).start()
+
+    def write(self, text: str) -> None:
+        with self._changed:
+            self._texts.append(text.rstrip("\n") + "\n")
+            self._changed.notify_all()
+
+    def close(self, seconds: float = 1.0) -> None:
+        """Returns at once. Whoever reads the job's output sees its end only when we have let go too."""
+        with self._changed:
+            self._close_at = self._close_at or time.monotonic() + seconds
+            self._changed.notify_all()
+
+    def flush(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._fd is None or not (self._texts or self._writing), seconds)
+
+    def forked(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+    def _write_until_closed(self, fd: int) -> None:
+        while True:
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._texts or self._close_at is not None)
+                if not self._texts:
+                    os.close(fd)
+                    self._fd = None
+                    return
+                data, self._writing = self._texts.popleft().encode(errors="replace"), True
+            with suppress(OSError):
+                self._write(fd, data)
+
+    def _write(self, fd: int, data: bytes) -> None:
+        # O_NONBLOCK would change the job's own stderr too, so we write only what poll says will fit.
+        poller = select.poll()
+        poller.register(fd, select.POLLOUT)
+        while data and (self._close_at is None or time.monotonic() < self._close_at):
+            if poller.poll(200):
+                data = data[os.write(fd, data[: select.PIPE_BUF]) :]

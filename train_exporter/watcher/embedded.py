@@ -1,0 +1,45 @@
+"""`serve=rank`: the same watcher on a thread of the rank, for places that allow no side process."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from train_exporter.watcher.loop import Watcher
+
+
+class EmbeddedWatcher:
+    def __init__(self, listener: socket.socket) -> None:
+        self._watcher = Watcher(listener)
+        self._thread = threading.Thread(target=self._run, name="train-exporter-watcher", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        # Threads started from here inherit the mask, so the job's signals still reach its own threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGPIPE})
+        watcher = self._watcher
+        watcher.run()
+        with suppress(Exception):
+            watcher.rank_is_leaving()
+        with suppress(Exception):
+            watcher.close(flush_seconds=1.0)
+
+    def stop(self) -> None:
+        """Waits for one last scrape if the rank was being scraped, since nothing of ours outlives it."""
+        self._watcher.done = True
+        session = self._watcher.session
+        due = session.last_scrape_due(now := time.monotonic()) if session else None
+        self._thread.join(timeout=4.0 + (due - now if due else 0.0))
+
+    def forked(self) -> None:
+        watcher = self._watcher
+        claims = [key.fileobj for key in watcher.selector.get_map().values()]
+        if watcher.session is not None:
+            watcher.session.endpoint.close_in_forked_child()
+        for claim in claims:
+            if isinstance(claim, socket.socket):
+                claim.close()
+        watcher.console.forked()

@@ -1,0 +1,151 @@
+"""Takes stacks and profiles on threads of their own, so that a py-spy that hangs holds up nothing."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from train_exporter import sockets
+from train_exporter.board import layout
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.diagnosis.where import awaited_worker
+from train_exporter.snapshot import Frame, Hotspot, Process, Rank, Thread
+from train_exporter.watcher import stacks
+from train_exporter.watcher.blockers import annotate
+from train_exporter.watcher.health import Health
+from train_exporter.watcher.member import Member
+
+_EARLY_SECONDS = 2.0  # stacks are taken this long before the limit runs out, to be there for the verdict
+_TIMEOUT_SHARE = 0.45
+_PATIENCE_SECONDS = 3.0
+_REFRESH_SECONDS = 30.0
+_PARALLEL = 4
+_MOST_PROFILED = 6
+
+
+class Evidence:
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._stacks: dict[int, tuple[tuple[Thread, ...], str | None]] = {}
+        self._profiles: dict[int, tuple[Hotspot, ...]] = {}
+        self._batch: list[threading.Thread] = []
+        self._stacks_at: float | None = None
+        self._profiles_at: float | None = None
+        self._progress: dict[int, float] = {}
+        self._told_at_limit = False
+
+    def attach(self, process: Process) -> Process:
+        threads, missing = self._stacks.get(process.pid, ((), None))
+        profile = self._profiles.get(process.pid, ())
+        if process.state == "gone" or not (threads or missing or profile):
+            return process
+        return replace(process, threads=threads, stacks_missing=missing, profile=profile)
+
+    def ready(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> bool:
+        """Whether the verdict has seen the ranks' stacks, or waited long enough for them."""
+        if verdict.kind == "slow":
+            return (bool(self._profiles) and not self._busy()) or now - (self._profiles_at or now) > 3 * _PATIENCE_SECONDS
+        pids = [process.pid for rank in ranks for process in _key_processes(rank)]
+        return (
+            all(pid in self._stacks for pid in pids)
+            or now - (self._stacks_at or now) > _EARLY_SECONDS + _PATIENCE_SECONDS
+        )
+
+    def suspicious(self) -> bool:
+        return self._stacks_at is not None or self._profiles_at is not None
+
+    def gather(self, members: Sequence[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
+        live = [(member, rank) for member, rank in zip(members, ranks, strict=True) if rank.live and rank.process]
+        if verdict.kind == "slow":
+            self._gather_profiles([rank for _, rank in live], verdict, now)
+        elif self._profiles_at is not None and now - self._profiles_at > 2 * _REFRESH_SECONDS:
+            self._profiles, self._profiles_at = {}, None
+        if verdict.kind in ("healthy", "slow") and not any(_looks_stuck(rank) for _, rank in live):
+            self._stacks, self._stacks_at = {}, None
+            return
+        # Stacks from before the ranks last moved would tell of an earlier pause.
+        progress = {member.pid: member.progress_at for member, rank in live if _looks_stuck(rank)}
+        moved = any(self._progress.get(pid) != at for pid, at in progress.items())
+        lacks_place = any(suspect.where is None for suspect in verdict.suspects) and not self._told_at_limit
+        age = _REFRESH_SECONDS if self._stacks_at is None else now - self._stacks_at
+        if not self._busy() and (age >= _REFRESH_SECONDS or (age > _PATIENCE_SECONDS and (moved or lacks_place))):
+            self._stacks_at, self._progress, self._told_at_limit = now, progress, verdict.is_incident
+            owners = {member.pid: member for member, _ in live}
+            first = [process.pid for _, rank in live for process in _key_processes(rank)]
+            rest = [worker.pid for _, rank in live for worker in rank.workers if worker.state != "gone"]
+            found = self._stacks
+            self._run(
+                [lambda pid=pid: self._take_stacks(found, pid, owners.get(pid)) for pid in dict.fromkeys(first + rest)]
+            )  # type: ignore[misc]
+
+    def _gather_profiles(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
+        placed = any(suspect.where for suspect in verdict.suspects)
+        period = 10 * _REFRESH_SECONDS if placed else _REFRESH_SECONDS / 5
+        if self._busy() or (self._profiles_at is not None and now - self._profiles_at < period):
+            return
+        culprits = [rank for rank in ranks if rank.rank in verdict.culprits][:2]
+        peers = [rank for rank in ranks if rank.rank not in verdict.culprits][:1]
+        targets = [(rank.process.pid, rank.training_thread) for rank in culprits + peers if rank.process]
+        workers = [(worker.pid, None) for rank in culprits for worker in rank.workers[:2]]
+        self._profiles_at, found = now, self._profiles
+
+        def take(pid: int, thread: int | None) -> None:
+            found[pid] = stacks.profile(pid, thread=thread) or found.get(pid, ())
+
+        chosen = list(chain(workers[:1], targets, workers[1:]))[: _MOST_PROFILED + 1]
+        self._run([lambda target=target: take(*target) for target in chosen], len(chosen))  # type: ignore[misc]
+
+    def _take_stacks(
+        self, found: dict[int, tuple[tuple[Thread, ...], str | None]], pid: int, owner: Member | None
+    ) -> None:
+        threads, missing = stacks.dump(pid)
+        if not (threads and threads[0].frames) and owner is not None and (own := _own_stacks(owner)):
+            threads, missing = annotate(pid, own), f"{missing}; the rank took its own, but its loader workers cannot"
+        found[pid] = threads, missing
+
+    def _busy(self) -> bool:
+        return any(thread.is_alive() for thread in self._batch)
+
+    def _run(self, tasks: Sequence[Callable[[], None]], parallel: int = _PARALLEL) -> None:
+        remaining = iter(tasks)
+
+        def work() -> None:
+            for task in remaining:
+                with self._health.guard("stacks"):
+                    task()
+
+        self._batch = [
+            threading.Thread(target=work, name="train-exporter-stacks", daemon=True) for _ in range(parallel)
+        ]
+        for thread in self._batch:
+            thread.start()
+
+
+def _looks_stuck(rank: Rank) -> bool:
+    if rank.overdue_seconds > -min(_EARLY_SECONDS, rank.limit_seconds / 2):
+        return True
+    timeouts = {group.name: group.timeout_seconds for group in rank.groups}
+    return any(
+        op.age_seconds > _TIMEOUT_SHARE * (op.timeout_seconds or timeouts.get(op.group) or 1e9) for op in rank.pending
+    )
+
+
+def _key_processes(rank: Rank) -> list[Process]:
+    awaited = awaited_worker(rank)
+    processes = [rank.process, awaited[1] if awaited else None]
+    return [process for process in processes if process and process.state != "gone"] if rank.live else []
+
+
+def _own_stacks(member: Member) -> tuple[Thread, ...]:
+    """Asks the rank's housekeeping thread, which answers unless the GIL is held."""
+    asked_at = time.monotonic()
+    if member.link is not None and sockets.send(member.link, {"type": "stacks"}):
+        while time.monotonic() < asked_at + 1.5:
+            if (answer := member.board.read(layout.STACKS)) and answer["at"] > asked_at - 0.2:
+                threads = answer["threads"]
+                return tuple(Thread(t["name"], tuple(Frame(*frame) for frame in t["frames"]), t["id"]) for t in threads)
+            time.sleep(0.05)
+    return ()

@@ -1,0 +1,221 @@
+"""This node's part of one job: gathers its boards, processes and GPUs into snapshots."""
+
+from __future__ import annotations
+
+import socket
+import time
+from dataclasses import replace
+
+from train_exporter.board import layout
+from train_exporter.diagnosis.limits import Gap, learned_limit, with_gap
+from train_exporter.launch import Launch
+from train_exporter.settings import Settings
+from train_exporter.snapshot import Exit, Process, Rank, Snapshot
+from train_exporter.watcher.evidence import Evidence
+from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
+from train_exporter.watcher.health import Health
+from train_exporter.watcher.member import Member
+from train_exporter.watcher.node import NodeReader
+from train_exporter.watcher.processes import ProcessReader
+from train_exporter.watcher.roster import number_ranks
+from train_exporter.watcher.states import state_of
+
+_CHECKPOINT_BYTES_PER_SECOND = 16384  # well above what logging a retry writes
+_SLOW_FACTS_SECONDS = 2.0
+_MOST_ENDED_HELPERS = 16
+
+
+class LocalJob:
+    """Not thread-safe: the watcher holds one lock around it."""
+
+    def __init__(self, name: str, launch: Launch, settings: Settings, health: Health) -> None:
+        self.name, self.attempt, self._launch, self._settings, self._health = (
+            name,
+            launch.attempt,
+            launch,
+            settings,
+            health,
+        )
+        self.host = socket.gethostname()
+        self.members: list[Member] = []
+        self.ranks: list[Member] = []
+        self.cancelled_at: float | None = None
+        self.evidence = Evidence(health)
+        self.gpus = GpuMonitor(health)
+        self.gpus.start()
+        self._node_reader, self._process_reader = NodeReader(self.host), ProcessReader()
+        self._node = self._node_reader.read()
+        self._oom_kills = self._node.oom_kills or 0
+        self._processes: dict[int, Process] = {}
+        self._refreshed_at = self._slow_facts_at = time.monotonic()
+        self._gaps: list[Gap] = []
+        self._waiting: dict[int, tuple[float, bool, bool]] = {}  # by pid: its last progress, and what the gap since is
+
+    def is_restart(self, attempt: int) -> bool:
+        return attempt > self.attempt or bool(self.ranks and all(rank.ended_at is not None for rank in self.ranks))
+
+    def restart(self, attempt: int) -> None:
+        self.attempt, self.cancelled_at = max(attempt, self.attempt), None
+        self.members, self.ranks = [m for m in self.members if m.ended_at is None and m not in self.ranks], []
+
+    def add(self, member: Member) -> None:
+        self.members = [other for other in self.members if other.pid != member.pid] + [member]
+        self.ranks = number_ranks(self.members)
+
+    def ended(self, member: Member, status: int | None, now: float) -> None:
+        if member.ended_at is None:
+            member.ended_at, member.status = now, status
+            kills = self._node_reader.oom_kills() or 0
+            member.oom_killed = (
+                kills > self._oom_kills and status in (None, -9) and not member.board.slots[layout.RETURNED_AT]
+            )
+
+    def refresh(self, now: float) -> None:
+        """Once a tick: all that takes system calls, or that follows the job over time."""
+        elapsed, self._refreshed_at = now - self._refreshed_at, now
+        self.ranks = number_ranks(self.members)
+        helpers = [m for m in self.members if m.ended_at is not None and m not in self.ranks][:-_MOST_ENDED_HELPERS]
+        self.members = [member for member in self.members if member not in helpers]
+        live = [member for member in self.ranks if member.ended_at is None]
+        if elapsed > 5:  # we were suspended too, most likely with the whole job
+            self._waiting.clear()
+            for member in live:
+                member.progress_floor = now
+        thorough = now - self._slow_facts_at >= _SLOW_FACTS_SECONDS or self.evidence.suspicious()
+        if thorough:
+            self._slow_facts_at = now
+            with self._health.guard("node"):
+                if self._node.oom_kills is not None:  # one reading late, so that a kill just before it still counts
+                    self._oom_kills = self._node.oom_kills
+                self._node = self._node_reader.read()
+        with self._health.guard("processes"):
+            self._read_processes(live, now, elapsed, thorough)
+        self._learn_gaps(live, now)
+
+    def _read_processes(self, live: list[Member], now: float, elapsed: float, thorough: bool) -> None:
+        before, self._processes = self._processes, {}
+        for member in live:
+            thread = int(member.board.slots[layout.TRAINING_THREAD])
+            self._processes[member.pid] = process = self._process_reader.read(member.pid, thread)
+            in_checkpoint = member.phase_names()[int(member.board.slots[layout.PHASE]) :][:1] == ["checkpoint"]
+            if in_checkpoint and _moved(before.get(member.pid), process) > _CHECKPOINT_BYTES_PER_SECOND * elapsed:
+                member.progress_floor = now
+            for pid in member.worker_pids:
+                known = None if thorough else before.get(pid)
+                self._processes[pid] = known or self._process_reader.read(pid)
+
+    def _learn_gaps(self, live: list[Member], now: float) -> None:
+        limit, waiting = self._usual_limit(now), {}
+        for member in live:
+            slots, progress_at = member.board.slots, member.progress_at
+            since, early, excused = self._waiting.get(member.pid, (progress_at, True, False))
+            if progress_at != since:
+                # A busy rank's progress is newer than the gap's end by up to a tick, which errs on the safe side.
+                if not excused:
+                    seconds = progress_at - since
+                    self._gaps = with_gap(self._gaps, Gap(seconds, now, early, not early and seconds > limit))
+                excused = False
+            excused |= any(slots[slot] for slot in (layout.COMPILING, layout.DECLARED_LIMIT, layout.IDLE))
+            # Waiting for a peer says only what that peer's own gaps do, or what its phase excuses.
+            excused |= bool(slots[layout.BLOCKING_SERIAL] or member.board.read(layout.PENDING)) and self._has_excused(
+                live
+            )
+            waiting[member.pid] = progress_at, not slots[layout.STEPS], excused
+        self._waiting = waiting
+
+    def _has_excused(self, live: list[Member]) -> bool:
+        busy = (layout.COMPILING, layout.DECLARED_LIMIT)
+        return any(member.board.slots[slot] for member in live for slot in busy) or any(
+            member.progress_floor >= self._refreshed_at for member in live
+        )
+
+    def _usual_limit(self, now: float) -> float:
+        steps = max((int(member.board.slots[layout.STEPS]) for member in self.ranks), default=0)
+        return self._settings.stall_after or learned_limit(self._gaps, now, steps, self._settings.grace)
+
+    def snapshot(self, now: float, detailed: bool = False, record: bool = False) -> Snapshot:
+        """`record` adds this moment to the ranks' histories."""
+        usual_limit = self._usual_limit(now)
+        ranks = tuple(self._rank(member, now, usual_limit, record) for member in self.ranks)
+        sizes = [member.identity.get("world_size") or 1 for member in self.ranks]
+        world_size = max([*sizes, len(ranks), ranks[-1].rank + 1] if ranks else [1])
+        node = replace(self._node, collector_up=dict(self._health.up), collector_errors=dict(self._health.errors))
+        snapshot = Snapshot(
+            self.name,
+            time.time(),
+            world_size,
+            self.attempt,
+            ranks,
+            (node,),
+            absent_ranks=self._absent(ranks, world_size),
+            page_after_seconds=self._settings.page_after,
+            grace_seconds=self._settings.grace,
+        )
+        return self.with_detail(snapshot, now) if detailed else snapshot
+
+    def with_detail(self, snapshot: Snapshot, now: float) -> Snapshot:
+        members = {member.number: member for member in self.ranks}
+        ranks = (
+            replace(rank, last_ops=member.last_ops(now), timeline=member.history.timeline(now))
+            if (member := members.get(rank.rank))
+            else rank
+            for rank in snapshot.ranks
+        )
+        return replace(snapshot, ranks=tuple(ranks))
+
+    def _rank(self, member: Member, now: float, usual_limit: float, record: bool) -> Rank:
+        rank, slots, live = member.read(now, self.host), member.board.slots, member.ended_at is None
+        state = state_of(member, rank, self.ranks, self.cancelled_at, now)
+        patient = (state != "running" and rank.failure is None) or slots[layout.COMPILING]
+        hints = member.board.read(layout.DEVICE)
+        local_rank = rank.local_rank
+        if local_rank is None and self._settings.serve == "node" and member.identity.get("joined"):
+            local_rank = self.ranks.index(member)
+        workers = (self._processes.get(pid) or Process(pid) for pid in member.worker_pids if live)
+        rank = replace(
+            rank,
+            state=state,
+            local_rank=local_rank,
+            limit_seconds=slots[layout.DECLARED_LIMIT]
+            or (max(self._settings.grace, usual_limit) if patient else usual_limit),
+            exit=None if member.ended_at is None else Exit(now - member.ended_at, member.status, member.oom_killed),
+            process=self.evidence.attach(self._processes.get(member.pid) or Process(member.pid, "running"))
+            if live
+            else Process(member.pid),
+            workers=_unless_all_gone(tuple(map(self.evidence.attach, workers))),
+            gpu=hints and self.gpus.for_rank(GpuChoice(hints["uuid"], hints["visible"], hints["order"], local_rank)),
+            thirds=member.history.thirds,
+            timed_ratio=member.history.timed_ratio,
+        )
+        if record and live:
+            member.history.add(
+                now, rank, self._node, slots[layout.SLOW_BATCHES], slots[layout.UNTIMED_STEPS], usual_limit
+            )
+        return rank
+
+    def _absent(self, ranks: tuple[Rank, ...], world_size: int) -> tuple[int, ...]:
+        if self._settings.serve == "rank" or not any(rank.rendezvous for rank in ranks):
+            return ()
+        identity, expected = self.ranks[0].identity, range(0)
+        if identity.get("local_size") == world_size:
+            expected = range(world_size)
+        elif identity.get("local_size") and identity.get("local_rank") is not None:
+            if self._launch.key.startswith("process"):  # a launcher of this node numbers its ranks in a row
+                first = ranks[0].rank - identity["local_rank"]
+                expected = range(max(first, 0), min(first + identity["local_size"], world_size))
+        elif all(rank.rendezvous.address.startswith(("127.", "localhost")) for rank in ranks if rank.rendezvous):
+            expected = range(world_size)
+        return tuple(sorted(set(expected) - {rank.rank for rank in ranks}))
+
+
+def _moved(before: Process | None, after: Process) -> int:
+    if before is None:
+        return 0
+    return sum(
+        (new or 0) - (old or 0)
+        for old, new in ((before.read_bytes, after.read_bytes), (before.written_bytes, after.written_bytes))
+    )
+
+
+def _unless_all_gone(workers: tuple[Process, ...]) -> tuple[Process, ...]:
+    return workers if any(worker.state != "gone" for worker in workers) else ()

@@ -1,0 +1,209 @@
+"""One attached process, and its board read into a `Rank`."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from train_exporter.board import layout
+from train_exporter.board.reader import BoardReader
+from train_exporter.board.vocabulary import OPS, PEERS, PHASES, PROBES, SEND
+from train_exporter.launch import ancestors
+from train_exporter.snapshot import (
+    Failure,
+    Frame,
+    Group,
+    Histogram,
+    Link,
+    OpTotals,
+    PastOp,
+    PendingOp,
+    Rank,
+    Rendezvous,
+)
+from train_exporter.watcher.history import History
+from train_exporter.watcher.phase_clock import PhaseClock
+
+_LAST_OPS = 8
+
+
+class Member:
+    def __init__(self, pid: int, board_fd: int, link: socket.socket | None) -> None:
+        self.pid, self.link = pid, link
+        self.board = BoardReader(board_fd)
+        self.ancestors = ancestors(pid)
+        self.number: int | None = None
+        self.ended_at: float | None = None
+        self.status: int | None = None
+        self.oom_killed = False
+        self.progress_floor = 0.0  # progress that only the watcher can see, such as a checkpoint's bytes
+        self.history = History()
+        self._clock = PhaseClock()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.board.read(layout.IDENTITY) or {}
+
+    @property
+    def progress_at(self) -> float:
+        return max(float(self.board.slots[layout.PROGRESS_AT]), self.progress_floor)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return self.board.read(layout.WORKERS) or []
+
+    def phase_names(self) -> list[str]:
+        return [*PHASES, *(self.board.read(layout.PHASE_NAMES) or ())]
+
+    def read(self, now: float, host: str) -> Rank:
+        """What the board alone says. Its state, limit and processes are for the caller to fill in."""
+        values = self.board.numbers()
+        identity, names = self.identity, self.phase_names()
+        groups = self._groups(values)
+        pending = self._pending(values, groups, now)
+        until = now if self.ended_at is None else self.ended_at
+        phase = min(int(values[layout.PHASE]), len(names) - 1)
+        # DDP's reducer waits in C++, where no hook marks it.
+        reducing = values[layout.IN_BACKWARD] and any(
+            op.age_seconds > 1 and not group.runs_ahead
+            for op in pending
+            for group in groups.values()
+            if group.name == op.group
+        )
+        phase = PEERS if reducing else phase
+        totals = values[layout.PHASE_SECONDS : layout.PHASE_SECONDS + len(names)]
+        totals[phase] += max(until - values[layout.PHASE_SINCE], 0.0)
+        declared, left_at = int(values[layout.DECLARED_PHASE]), values[layout.LEFT_GROUP_AT]
+        joining = self.board.read(layout.RENDEZVOUS) or {}
+        idle = bool(values[layout.IDLE])
+        return Rank(
+            self.number or 0,
+            host,
+            local_rank=identity.get("local_rank"),
+            torch_version=identity.get("torch", ""),
+            phase=names[phase],
+            declared_phase=names[declared] if 0 < declared < len(names) else None,
+            phase_seconds=dict(
+                zip(names, self._clock.advance(totals, until - values[layout.STARTED_AT]), strict=False)
+            ),
+            steps=int(values[layout.STEPS]),
+            batches=int(values[layout.BATCHES]),
+            samples=int(values[layout.SAMPLES]) or None,
+            tokens=int(values[layout.TOKENS]) or None,
+            step_durations=_histogram(values, layout.STEP_HISTOGRAM),
+            loader_waits=_histogram(values, layout.LOADER_HISTOGRAM),
+            loader_startup_seconds=values[layout.LOADER_STARTUP_SECONDS],
+            gc_seconds=values[layout.GC_SECONDS],
+            compiles=int(values[layout.COMPILES]),
+            collectives=_collectives(values),
+            progress_age_seconds=0.0 if idle else max(now - self.progress_at, 0.0),
+            step_age_seconds=0.0 if idle else max(now - values[layout.STEP_AT], 0.0),
+            heartbeat_age_seconds=max(now - max(values[layout.HEARTBEAT_AT], values[layout.PROGRESS_AT]), 0.0),
+            groups=tuple(groups.values()),
+            links=_links(values, groups),
+            pending=pending,
+            in_backward=bool(values[layout.IN_BACKWARD]),
+            rendezvous=_rendezvous(joining, now),
+            rendezvous_calls=joining.get("number", 0),
+            left_group=left_at > 0 and left_at >= values[layout.STEP_AT],
+            returned=values[layout.RETURNED_AT] > 0 or values[layout.STOPPED_AT] > 0,
+            failure=self._failure(values, now),
+            training_thread=int(values[layout.TRAINING_THREAD]),
+            awaited_worker=int(values[layout.AWAITED_WORKER]) - 1 if values[layout.AWAITED_WORKER] else None,
+            probe_errors={probe: int(values[layout.PROBE_ERRORS + index]) for index, probe in enumerate(PROBES)},
+        )
+
+    def _groups(self, values: Sequence[float]) -> dict[int, Group]:
+        groups = {}
+        for slot, base in enumerate(range(layout.GROUPS, layout.SPARE_GROUP, layout.GROUP_SLOTS)):
+            if values[base + layout.GROUP_USED] and (facts := self.board.read(layout.GROUP_FACTS[slot])):
+                groups[slot] = Group(
+                    facts["name"],
+                    tuple(map(tuple, facts["members"])),
+                    facts["backend"],
+                    values[base + layout.GROUP_TIMEOUT] or None,
+                    int(values[base + layout.GROUP_ENTERED]),
+                    int(values[base + layout.GROUP_COMPLETED]),
+                    facts["runs_ahead"],
+                    bool(values[base + layout.GROUP_READABLE]),
+                )
+        return groups
+
+    def _pending(self, values: Sequence[float], groups: dict[int, Group], now: float) -> tuple[PendingOp, ...]:
+        """The housekeeping thread's list, which may lag, and the op that the training thread is in, which does not."""
+        ops = {}
+        for since, kind, slot, position, peer, size in self.board.read(layout.PENDING) or ():
+            if slot in groups and (kind >= SEND or position > groups[slot].completed or now - since > 1):
+                op = PendingOp(OPS[kind], groups[slot].name, position, now - since, peer if peer >= 0 else None, size)
+                ops[slot, kind if kind >= SEND else 0, peer, position] = op
+        if values[layout.BLOCKING_SERIAL]:
+            *numbers, since, timeout = values[layout.BLOCKING : layout.BLOCKING + 7]
+            kind, slot, position, peer, size = map(int, numbers)
+            if slot in groups and 0 <= kind < len(OPS):
+                op = PendingOp(OPS[kind], groups[slot].name, position, now - since, peer if peer >= 0 else None, size)
+                ops[slot, kind if kind >= SEND else 0, peer, position] = replace(
+                    op, blocking=True, timeout_seconds=timeout or None
+                )
+        return tuple(sorted(ops.values(), key=lambda op: -op.age_seconds))
+
+    @property
+    def interrupted(self) -> bool:
+        return bool((self.board.read(layout.FAILURE) or {}).get("interrupted"))
+
+    def _failure(self, values: Sequence[float], now: float) -> Failure | None:
+        failure = self.board.read(layout.FAILURE)
+        if not failure or failure["interrupted"]:
+            return None
+        # An exception that was being handled when the group was destroyed counts until the rank shows it survived.
+        moved_on = values[layout.PROGRESS_AT] > failure["at"] and (self.status or 0) == 0
+        if failure["caught"] and moved_on:
+            return None
+        frames = tuple(Frame(*frame) for frame in failure["frames"])
+        return Failure(failure["type"], failure["message"], frames, now - failure["at"], failure["from_peer"])
+
+    def last_ops(self, now: float) -> tuple[PastOp, ...]:
+        names = {slot: group.name for slot, group in self._groups(self.board.numbers()).items()}
+        events = [event for event in self.board.events(most=8 * _LAST_OPS) if event.kind < len(OPS)][-_LAST_OPS:]
+        return tuple(
+            PastOp(
+                OPS[int(e.kind)],
+                names.get(int(e.group), ""),
+                int(e.position),
+                now - e.end,
+                e.end - e.start,
+                int(e.bytes),
+            )
+            for e in events
+        )
+
+
+def _histogram(values: Sequence[float], start: int) -> Histogram:
+    return Histogram(tuple(map(int, values[start + 1 : start + layout.HISTOGRAM_SLOTS])), values[start])
+
+
+def _collectives(values: Sequence[float]) -> tuple[OpTotals, ...]:
+    starts = ((op, layout.OP_TOTALS + index * layout.OP_SLOTS) for index, op in enumerate(OPS))
+    return tuple(
+        OpTotals(
+            op,
+            int(values[start]),
+            _histogram(values, start + 1),
+            _histogram(values, start + 1 + layout.HISTOGRAM_SLOTS),
+        )
+        for op, start in starts
+        if any(values[start : start + layout.OP_SLOTS])
+    )
+
+
+def _links(values: Sequence[float], groups: dict[int, Group]) -> tuple[Link, ...]:
+    starts = range(layout.LINKS, layout.LINKS + layout.MAX_LINKS * layout.LINK_SLOTS, layout.LINK_SLOTS)
+    records = (map(int, values[start : start + layout.LINK_SLOTS]) for start in starts if values[start])
+    return tuple(Link(groups[slot - 1].name, *counts) for slot, *counts in records if slot - 1 in groups)
+
+
+def _rendezvous(joining: dict[str, Any], now: float) -> Rendezvous | None:
+    if "call" not in joining:
+        return None
+    return Rendezvous(joining["call"], joining["address"], joining["number"], now - joining["at"], joining["timeout"])

@@ -1,0 +1,127 @@
+"""Acts on verdicts: saves incidents, prints them, notifies and aborts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from train_exporter.diagnosis.incident import Incident, Outcome
+from train_exporter.diagnosis.tracking import Tracker, story
+from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.diagnosis.wording import duration
+from train_exporter.outputs.incident_file import IncidentStore
+from train_exporter.outputs.text import verdict_text
+from train_exporter.settings import Settings
+from train_exporter.snapshot import Snapshot
+from train_exporter.terminal import printable
+from train_exporter.watcher.abort import abort
+from train_exporter.watcher.console import Console
+from train_exporter.watcher.health import Health
+from train_exporter.watcher.job import LocalJob
+
+if TYPE_CHECKING:
+    from train_exporter.outputs.notify import Notifier
+
+_RESAVE_SECONDS = 60.0
+_SAVE_BEFORE_ABORT_SECONDS = 10.0
+
+
+class Responder:
+    def __init__(self, job: LocalJob, settings: Settings, health: Health, console: Console) -> None:
+        self._job, self._settings, self._console = job, settings, console
+        self.tracker = Tracker()
+        self._store = IncidentStore(settings.incident_dir, health)
+        self._notifier: Notifier | None = None
+        if settings.notify:
+            from train_exporter.outputs.notify import Notifier
+
+            self._notifier = Notifier(settings.notify, health)
+        self._saved: tuple[object, ...] = ()
+        self._saved_at = 0.0
+        self._detailed = Snapshot(job.name)  # as last saved
+        self._printed: tuple[object, ...] = ()
+        self._abort_by: float | None = None
+        self._aborted = self._over = self._advised = False
+
+    def update(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
+        if self._over:
+            return
+        self._end(self.tracker.update(snapshot, verdict, now, self._job.evidence.ready(snapshot.ranks, verdict, now)))
+        if (incident := self.tracker.open) is None:
+            if verdict.advice and not verdict.is_incident and not self._advised:
+                self._advised = True
+                self._console.write(f"train-exporter: {printable(verdict.advice)}")
+            return
+        self._save(incident, now)
+        self._print(incident)
+        if self._notifier is not None:
+            self._notifier.update(replace(incident, verdict=self.tracker.verdict))
+        self._maybe_abort(self.tracker.verdict, snapshot, now)
+
+    def restarted(self, snapshot: Snapshot) -> None:
+        self._end(self.tracker.close(snapshot, "restarted"))
+        self.tracker, self._over, self._aborted = Tracker(), False, False
+
+    def job_over(self, snapshot: Snapshot) -> None:
+        """The last verdict stays on show. A crash is announced now, since nothing is left that could recover."""
+        incident, self._over = self.tracker.open, True
+        if incident is not None and self._notifier is not None and self.tracker.verdict.kind == "dead":
+            self._notifier.update(replace(incident, verdict=replace(self.tracker.verdict, page_after_seconds=0.0)))
+        self._end(self.tracker.close(snapshot, "ended"))
+
+    def flush(self, seconds: float) -> None:
+        self._store.flush(seconds)
+        if self._notifier is not None:
+            self._notifier.flush(seconds)
+
+    def _save(self, incident: Incident, now: float) -> None:
+        ranks = incident.snapshot.ranks
+        stacks = sum(bool(process and process.threads) for rank in ranks for process in (rank.process, *rank.workers))
+        content = (incident.detected_at, story(incident.verdict), incident.verdict.suspects, stacks)
+        if content != self._saved or now - self._saved_at > _RESAVE_SECONDS:
+            self._saved, self._saved_at = content, now
+            self._detailed = self._job.with_detail(incident.snapshot, now)
+            self._store.save(replace(incident, snapshot=self._detailed))
+
+    def _print(self, incident: Incident) -> None:
+        verdict = incident.verdict
+        content = (incident.detected_at, story(verdict), any(suspect.where for suspect in verdict.suspects))
+        if verdict.conclusive and (content[:2] != self._printed[:2] or content[2] > self._printed[2]):  # type: ignore[operator]
+            self._printed = content
+            path = printable(str(self._store.path_for(incident)))
+            self._console.write(f"train-exporter: {verdict_text(verdict).rstrip()}\n  Evidence: {path}")
+
+    def _end(self, incident: Incident | None) -> None:
+        if incident is None:
+            return
+        outcome: Outcome | None = "aborted" if self._aborted else incident.outcome
+        incident = replace(incident, outcome=outcome, snapshot=self._detailed)
+        self._abort_by = None
+        self._store.save(incident)
+        if self._notifier is not None:
+            self._notifier.update(incident)
+        if outcome == "resumed" and self._printed[:1] == (incident.detected_at,):
+            lasted = duration((incident.resolved_at or 0.0) - incident.detected_at)
+            self._console.write(f"train-exporter: Recovered, {lasted} after that report.")
+
+    def _maybe_abort(self, verdict: Verdict, snapshot: Snapshot, now: float) -> None:
+        live = [rank.process.pid for rank in snapshot.ranks if rank.live and rank.process]
+        # A rank that has died is reason enough only if the rest can get nowhere without it.
+        stalled = verdict.kind == "stall" or (
+            verdict.kind == "dead" and all(r.overdue_seconds > 0 for r in snapshot.ranks if r.live)
+        )
+        if (
+            self._settings.on_stall != "abort"
+            or not (stalled and live and verdict.page_due)
+            or verdict.working
+            or self._aborted
+        ):
+            return
+        if self._abort_by is None:
+            self._abort_by, self._saved = now + _SAVE_BEFORE_ABORT_SECONDS, ()
+            self._console.write("train-exporter: Ending the job's ranks on this node, as on_stall=abort asks.")
+        elif self._store.flush(0.5) or now > self._abort_by:
+            self._aborted = True
+            if self._notifier is not None:
+                self._notifier.flush(1.0)
+            abort(live)
