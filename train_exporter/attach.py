@@ -51,7 +51,11 @@ class _Attachment:
     def _watch_children(self, module: object) -> None:
         from train_exporter.probes.children import report_how_children_end
 
-        report_how_children_end(module, self.patches, lambda error: self._exporter and self._exporter.returned(error))
+        report_how_children_end(module, self.patches, self._child_returned)
+
+    def _child_returned(self, error: BaseException | None) -> None:
+        if self._exporter is not None:
+            self._exporter.returned(error)
 
 
 _attachment: _Attachment | None = None
@@ -109,7 +113,7 @@ def phase(name: str, limit_seconds: float | None = None) -> Phase:
     """A context manager or decorator that names a stretch of work, in which `limit_seconds` replaces the limit."""
     from train_exporter.probes.manual import Phase
 
-    return Phase(lambda: _attachment and _attachment.exporter(), name, limit_seconds)
+    return Phase(lambda: _attachment.exporter() if _attachment else None, name, limit_seconds)
 
 
 def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:

@@ -23,5 +23,8 @@ def install(exporter: Exporter, recorder: Recorder) -> None:
         else:
             slots[GC_SECONDS] += monotonic() - began
 
+    def remove() -> None:
+        gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not time_collection]
+
     gc.callbacks.append(time_collection)
-    exporter.patches.on_undo(lambda: time_collection in gc.callbacks and gc.callbacks.remove(time_collection))
+    exporter.patches.on_undo(remove)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 
 from train_exporter import sockets
 from train_exporter.board import layout
@@ -18,12 +18,12 @@ from train_exporter.watcher.blockers import annotate
 from train_exporter.watcher.health import Health
 from train_exporter.watcher.member import Member
 
-_EARLY_SECONDS = 2.0  # stacks are taken this long before the limit runs out, to be there for the verdict
+_WARY_SECONDS = 2.0  # before the limit runs out, from when the watcher looks more often
+_EARLY_SECONDS = 0.5  # before it, when stacks are taken so as to be there for the verdict
 _TIMEOUT_SHARE = 0.45
 _PATIENCE_SECONDS = 3.0
 _REFRESH_SECONDS = 30.0
 _PARALLEL = 4
-_MOST_PROFILED = 6
 
 
 class Evidence:
@@ -32,10 +32,11 @@ class Evidence:
         self._stacks: dict[int, tuple[tuple[Thread, ...], str | None]] = {}
         self._profiles: dict[int, tuple[Hotspot, ...]] = {}
         self._batch: list[threading.Thread] = []
-        self._stacks_at: float | None = None
+        self.suspicious = False
+        self._suspected_at: float | None = None
         self._profiles_at: float | None = None
-        self._progress: dict[int, float] = {}
-        self._told_at_limit = False
+        self._stuck: dict[int, float] = {}  # by pid, the last progress of those that were stuck at the last dump
+        self._stacks_due, self._refresh_seconds = 0.0, _PATIENCE_SECONDS
 
     def attach(self, process: Process) -> Process:
         threads, missing = self._stacks.get(process.pid, ((), None))
@@ -47,56 +48,53 @@ class Evidence:
     def ready(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> bool:
         """Whether the verdict has seen the ranks' stacks, or waited long enough for them."""
         if verdict.kind == "slow":
-            return (bool(self._profiles) and not self._busy()) or now - (self._profiles_at or now) > 3 * _PATIENCE_SECONDS
-        pids = [process.pid for rank in ranks for process in _key_processes(rank)]
-        return (
-            all(pid in self._stacks for pid in pids)
-            or now - (self._stacks_at or now) > _EARLY_SECONDS + _PATIENCE_SECONDS
-        )
-
-    def suspicious(self) -> bool:
-        return self._stacks_at is not None or self._profiles_at is not None
+            profiled = any(rank.process and rank.process.profile for rank in ranks) and not self._busy()
+            return profiled or now - (self._suspected_at or now) > 3 * _PATIENCE_SECONDS
+        processes = [process for rank in ranks for process in _key_processes(rank)]
+        dumped = all(process.threads or process.stacks_missing for process in processes)
+        return dumped or now - (self._suspected_at or now) > _PATIENCE_SECONDS
 
     def gather(self, members: Sequence[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
         live = [(member, rank) for member, rank in zip(members, ranks, strict=True) if rank.live and rank.process]
+        stuck = {member.pid: member.progress_at for member, rank in live if _looks_stuck(rank, _EARLY_SECONDS)}
+        self.suspicious = verdict.is_incident or any(_looks_stuck(rank, _WARY_SECONDS) for _, rank in live)
+        self._suspected_at = (self._suspected_at or now) if stuck or verdict.is_incident else None
         if verdict.kind == "slow":
             self._gather_profiles([rank for _, rank in live], verdict, now)
         elif self._profiles_at is not None and now - self._profiles_at > 2 * _REFRESH_SECONDS:
             self._profiles, self._profiles_at = {}, None
-        if verdict.kind in ("healthy", "slow") and not any(_looks_stuck(rank) for _, rank in live):
-            self._stacks, self._stacks_at = {}, None
-            return
-        # Stacks from before the ranks last moved would tell of an earlier pause.
-        progress = {member.pid: member.progress_at for member, rank in live if _looks_stuck(rank)}
-        moved = any(self._progress.get(pid) != at for pid, at in progress.items())
-        lacks_place = any(suspect.where is None for suspect in verdict.suspects) and not self._told_at_limit
-        age = _REFRESH_SECONDS if self._stacks_at is None else now - self._stacks_at
-        if not self._busy() and (age >= _REFRESH_SECONDS or (age > _PATIENCE_SECONDS and (moved or lacks_place))):
-            self._stacks_at, self._progress, self._told_at_limit = now, progress, verdict.is_incident
+        if not stuck and verdict.kind in ("healthy", "slow"):
+            self._stacks, self._stuck, self._stacks_due = {}, {}, 0.0
+        elif not self._busy() and (stuck.items() - self._stuck.items() or now >= self._stacks_due):
+            # A rank that is newly stuck may have been anywhere when stacks were last taken.
+            fresh = bool(stuck.items() - self._stuck.items())
+            self._refresh_seconds = _PATIENCE_SECONDS if fresh else min(2 * self._refresh_seconds, _REFRESH_SECONDS)
+            self._stuck, self._stacks_due = stuck, now + self._refresh_seconds
             owners = {member.pid: member for member, _ in live}
             first = [process.pid for _, rank in live for process in _key_processes(rank)]
             rest = [worker.pid for _, rank in live for worker in rank.workers if worker.state != "gone"]
-            found = self._stacks
-            self._run(
-                [lambda pid=pid: self._take_stacks(found, pid, owners.get(pid)) for pid in dict.fromkeys(first + rest)]
-            )  # type: ignore[misc]
+            pids = dict.fromkeys(first + rest)
+            self._run([partial(self._take_stacks, self._stacks, pid, owners.get(pid)) for pid in pids])
 
     def _gather_profiles(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
-        placed = any(suspect.where for suspect in verdict.suspects)
-        period = 10 * _REFRESH_SECONDS if placed else _REFRESH_SECONDS / 5
-        if self._busy() or (self._profiles_at is not None and now - self._profiles_at < period):
+        if self._profiles_at is not None:
+            placed = any(suspect.where for suspect in verdict.suspects)
+            hopeful = now - (self._suspected_at or now) < _REFRESH_SECONDS
+            period = 2 * _PATIENCE_SECONDS if hopeful and not placed else 10 * _REFRESH_SECONDS
+            if now - self._profiles_at < period:
+                return
+        if self._busy():
             return
         culprits = [rank for rank in ranks if rank.rank in verdict.culprits][:2]
         peers = [rank for rank in ranks if rank.rank not in verdict.culprits][:1]
         targets = [(rank.process.pid, rank.training_thread) for rank in culprits + peers if rank.process]
-        workers = [(worker.pid, None) for rank in culprits for worker in rank.workers[:2]]
+        targets += [(worker.pid, None) for rank in culprits for worker in rank.workers[:2]]
         self._profiles_at, found = now, self._profiles
 
         def take(pid: int, thread: int | None) -> None:
             found[pid] = stacks.profile(pid, thread=thread) or found.get(pid, ())
 
-        chosen = list(chain(workers[:1], targets, workers[1:]))[: _MOST_PROFILED + 1]
-        self._run([lambda target=target: take(*target) for target in chosen], len(chosen))  # type: ignore[misc]
+        self._run([partial(take, *target) for target in targets], len(targets))
 
     def _take_stacks(
         self, found: dict[int, tuple[tuple[Thread, ...], str | None]], pid: int, owner: Member | None
@@ -104,7 +102,8 @@ class Evidence:
         threads, missing = stacks.dump(pid)
         if not (threads and threads[0].frames) and owner is not None and (own := _own_stacks(owner)):
             threads, missing = annotate(pid, own), f"{missing}; the rank took its own, but its loader workers cannot"
-        found[pid] = threads, missing
+        if threads or pid not in found:
+            found[pid] = threads, missing or (None if threads else "py-spy found no threads")
 
     def _busy(self) -> bool:
         return any(thread.is_alive() for thread in self._batch)
@@ -124,8 +123,8 @@ class Evidence:
             thread.start()
 
 
-def _looks_stuck(rank: Rank) -> bool:
-    if rank.overdue_seconds > -min(_EARLY_SECONDS, rank.limit_seconds / 2):
+def _looks_stuck(rank: Rank, early_seconds: float) -> bool:
+    if rank.overdue_seconds > -min(early_seconds, rank.limit_seconds / 2):
         return True
     timeouts = {group.name: group.timeout_seconds for group in rank.groups}
     return any(

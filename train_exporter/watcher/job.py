@@ -81,7 +81,7 @@ class LocalJob:
             self._waiting.clear()
             for member in live:
                 member.progress_floor = now
-        thorough = now - self._slow_facts_at >= _SLOW_FACTS_SECONDS or self.evidence.suspicious()
+        thorough = now - self._slow_facts_at >= _SLOW_FACTS_SECONDS or self.evidence.suspicious
         if thorough:
             self._slow_facts_at = now
             with self._health.guard("node"):

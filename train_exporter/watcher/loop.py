@@ -227,5 +227,5 @@ class Watcher:
         self.console.close()
         self.console.flush(1.0)
         for key in list(self.selector.get_map().values()):
-            os.close(key.fd) if isinstance(key.fileobj, int) else key.fileobj.close()  # type: ignore[union-attr]
+            key.fileobj.close() if isinstance(key.fileobj, socket.socket) else os.close(key.fd)
         self.selector.close()

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from train_exporter import sockets
@@ -77,7 +78,7 @@ class Session:
             verdict = diagnose(snapshot)
             self.job.evidence.gather(self.job.ranks, snapshot.ranks, verdict, now)
             self.responder.update(snapshot, verdict, now)
-        return self.job.evidence.suspicious() and self.responder.tracker.open is None
+        return self.job.evidence.suspicious and self.responder.tracker.open is None
 
     def _serve(self) -> None:
         if self._may_serve:
@@ -111,7 +112,7 @@ class Session:
         if len(scrapes) < 2 or scrapes[-1] >= ended_at:
             return None
         # The longest recent gap, since two Prometheus replicas interleave their scrapes.
-        interval = max(later - earlier for earlier, later in zip(scrapes, scrapes[1:], strict=False))
+        interval = max(later - earlier for earlier, later in pairwise(scrapes))
         due = min(scrapes[-1] + 1.1 * interval + 0.2, ended_at + interval + 0.2)
         return due if interval <= _LONGEST_SCRAPE_INTERVAL * 1.1 else None
 

@@ -157,7 +157,7 @@ def _opening_batch(exporter: Exporter, original: Any) -> Any:
 
 def _launching_batch(exporter: Exporter, original: Any) -> Any:
     def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-        ops, ledger = None, exporter.recorder and exporter.recorder.ledger
+        ops, ledger = None, exporter.recorder.ledger if exporter.recorder else None
         if ledger is not None:
             with exporter.guard("collectives"):
                 if channel := ledger.channels.find(group, args[0] if args else kwargs.get("device_type")):
