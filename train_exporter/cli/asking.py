@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import http.client
 import queue
 import resource
@@ -89,11 +88,7 @@ class Client:
                 results[target] = result
         results |= {target: Answer(target, problem="there was no time to ask it") for target in list(unasked)}
         # Decoding comes last, so that it takes none of the nodes' time.
-        gc.disable()  # millions of objects with no cycles, which it would walk again and again
-        try:
-            return [_decoded(target, results.pop(target, None)) for target in targets]
-        finally:
-            gc.enable()
+        return [_decoded(target, results.pop(target, None)) for target in targets]
 
     def _fetch(self, target: Target, deadline: float) -> bytes | Answer:
         try:

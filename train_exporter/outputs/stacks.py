@@ -9,6 +9,7 @@ from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.diagnosis.wording import name_ranks, rank_ranges
 from train_exporter.snapshot import Blocker, Frame, Process, Rank, Snapshot, Thread
 
+_OURS = "/train_exporter/"
 _BLOCKERS = {
     "lock": "blocked on a lock or queue",
     "futex": "blocked in native code",
@@ -106,13 +107,15 @@ def missing_stacks(snapshot: Snapshot) -> dict[str, list[int]]:
 
 def is_library(frame: Frame) -> bool:
     """Only for presentation: such frames are dimmed or folded."""
-    return frame.file.startswith("<") or any(part in frame.file for part in ("-packages/", "/lib/python3"))
+    return frame.file.startswith("<") or any(part in frame.file for part in ("-packages/", "/lib/python3", _OURS))
 
 
 def short_path(frame: Frame) -> str:
     """A library's file from its package down, and the user's own in full."""
     if "-packages/" in frame.file:
         return frame.file.rpartition("-packages/")[2]
+    if _OURS in frame.file:
+        return frame.file[frame.file.rindex(_OURS) + 1 :]
     if "/lib/python3" in frame.file:
         return frame.file.rpartition("/lib/python3")[2].partition("/")[2]
     return frame.file

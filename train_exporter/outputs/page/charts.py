@@ -83,8 +83,9 @@ def _shares(ranks: Sequence[Rank], span: float) -> dict[str, list[float]]:
 def _strip(shares: dict[str, list[float]], label: str) -> Markup:
     """Each phase is drawn from the floor to the top of its band, over the one above it."""
     layers, tops = [], [0.0] * _COLUMNS
+    known = [sum(column) or 1.0 for column in zip(*shares.values(), strict=True)]  # the last column is partly known
     for phase in (phase for phase in _PHASES if phase in shares):
-        tops = [top + share for top, share in zip(tops, shares[phase], strict=True)]
+        tops = [top + share / whole for top, share, whole in zip(tops, shares[phase], known, strict=True)]
         runs = groupby(round(100 - 100 * min(top, 1)) for top in tops)
         outline = "".join(f"V{height}h{len(list(run))}" for height, run in runs)
         layers.append(tag("path", tag("title", _PHASES[phase]), d=f"M0 100{outline}V100z", class_=phase))
@@ -129,7 +130,7 @@ def _step_times(ranks: Sequence[Rank], span: float) -> Markup:
 
 def _round_up(seconds: float) -> float:
     power = 10.0 ** math.floor(math.log10(max(seconds, 1e-4)))
-    return next(factor * power for factor in (1, 2, 4, 6, 8, 10, 20) if factor * power >= seconds * 1.05)
+    return next(factor * power for factor in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10, 12) if factor * power >= seconds * 1.05)
 
 
 def _row(label: str, picture: Markup, culprit: bool) -> Markup:
