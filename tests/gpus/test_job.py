@@ -1,0 +1,41 @@
+"""A real job on the stub driver."""
+
+from tests.support.nvml_stub import HANG, HW_THERMAL, SW_POWER_CAP, NvmlStub, uuid_of
+
+TRAIN = """
+import time, torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+while True:
+    time.sleep(0.05)
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+"""
+
+
+def throttled(metrics):
+    active = [sample.labels for sample in metrics.select("train_gpu_throttle_active") if sample.value]
+    return {(labels["rank"], labels["gpu"], labels["reason"]) for labels in active}
+
+
+def test_each_rank_shows_its_own_gpu_and_a_hung_driver_holds_up_no_scrape(launch, tmp_path):
+    stub = NvmlStub(tmp_path, gpus=3)
+    stub.set(2, reasons=SW_POWER_CAP)
+    stub.set(0, reasons=HW_THERMAL)
+    script = tmp_path / "train.py"
+    script.write_text(TRAIN)
+    job = launch(script, env=stub.environment | {"CUDA_VISIBLE_DEVICES": "2,0"})
+    metrics = job.metrics_when(lambda m: len(throttled(m)) == 2 and m.value("train_gpu_throttle_seconds_total", rank=1))
+    assert throttled(metrics) == {("0", uuid_of(2), "sw_power_cap"), ("1", uuid_of(0), "hw_thermal")}
+
+    # From here on, the next call on rank 1's GPU never returns: whatever waited for it would never answer.
+    stub.fail(0, HANG)
+    stub.set(2, celsius=81)
+    metrics = job.metrics_when(lambda m: m.value("train_gpu_temperature_celsius", rank=0) == 81)
+    job.steps_reach(metrics.value("train_steps_total", rank=1) + 40)
+    calls = stub.calls(0)
+    stub.raise_xid(0, 119)
+    metrics = job.metrics_when(lambda m: m.select("train_gpu_fault_info"))
+    assert metrics.by_rank("train_gpu_fault_info") == {1: 1}
+    assert stub.calls(0) == calls, "the call is still hung"
