@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -65,10 +66,11 @@ def endpoint(job, compact):
     class Watchers(BaseHTTPRequestHandler):
         def do_GET(self):
             body, content_type = render(*job.view(int(self.path[1:])), compact, self.headers["Accept"])
-            self.send_response(200)
-            self.send_header("Content-Type", content_type)
-            self.end_headers()
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a scrape that timed out shows in the checks
+                self.send_response(200)
+                self.send_header("Content-Type", content_type)
+                self.end_headers()
+                self.wfile.write(body)
 
     return Watchers
 

@@ -51,6 +51,14 @@ def test_peers_that_fail_because_a_node_finished_early_warn(tmp_path):
     tell(tmp_path, story, 450, {DOWN: (375, None)})
 
 
+def test_ranks_that_time_out_and_whose_launchers_then_terminate_the_rest_warn(tmp_path):
+    def timed_out(ranks):
+        ranks = swap(each(ended, ranks, "cancelled"), ended(ranks[0], "failed", 5.0, failure=RESET))
+        return watcher(ranks, "dead", "unknown", conclusive=False)
+
+    tell(tmp_path, ending({"a": timed_out(A), "b": timed_out(B)}), 450, {DOWN: (375, None)})
+
+
 def test_targets_that_vanish_with_no_finish_seen_warn(tmp_path):
     tell(tmp_path, ending({}), 480, {DOWN: (435, None)}, [(DOWN, 435, f"no culprit known. {GONE}")])
 

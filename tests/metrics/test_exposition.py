@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families as parse_tex
 from tests.metrics.generated import everything
 from tests.support import samples
 from train_exporter.board.vocabulary import BUCKET_BOUNDS, PHASES
-from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.diagnosis.verdict import Suspect, Verdict
 from train_exporter.outputs.metrics.exposition import render
 from train_exporter.snapshot import Frame, Group, Histogram, OpTotals, Process, Rank, Rendezvous, Snapshot
 
@@ -152,6 +152,12 @@ def test_a_culprit_is_exported_only_when_the_verdict_is_conclusive():
     assert blamed == {("1", "gpu-7", "stall", "dataloader", "read_sample (data.py:41)"): 1}
     for other in (replace(verdict, conclusive=False), Verdict()):
         assert not [name for name in Scrape(snapshot, other).names if "culprit" in name or "incident" in name]
+
+
+def test_a_culprit_that_never_attached_is_exported():
+    verdict = Verdict("stall", "rendezvous", (Suspect(1),))
+    scrape = Scrape(samples.snapshot([Rank(0, "gpu-7")], world_size=2, absent_ranks=(1,)), verdict)
+    assert scrape("train_culprit_info", "rank", "host", "cause") == {("1", "gpu-7", "rendezvous"): 1}
 
 
 def test_very_many_culprits_are_bounded():

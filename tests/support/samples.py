@@ -94,7 +94,8 @@ def blocked(rank, seconds, **changes):
 
 def waiting(rank, seconds, op="all_reduce", group="0", timeout_seconds=1800.0, **changes):
     pending = PendingOp(op, group, rank.steps + 1, seconds, blocking=True, timeout_seconds=timeout_seconds)
-    return blocked(rank, seconds, phase="peers", pending=(pending,), **changes)
+    groups = tuple(replace(each, entered=pending.position) if each.name == group else each for each in rank.groups)
+    return blocked(rank, seconds, phase="peers", pending=(pending,), groups=groups, **changes)
 
 
 def ended(rank, state="finished", seconds=1.0, **changes):

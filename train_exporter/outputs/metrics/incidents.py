@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.diagnosis.wording import place
-from train_exporter.outputs.metrics.model import Metric, Rows, View, rank_rows
-from train_exporter.snapshot import Rank
+from train_exporter.outputs.metrics.model import Metric, Rows, View, watcher_rows
 
 MOST_CULPRITS = 8
 
@@ -20,23 +19,22 @@ def _of_incident(name: str, help: str, read: Callable[[Verdict], float | None]) 
     return Metric(name, "gauge", help, ("kind", "cause"), "yes", of_watcher=rows)
 
 
-@rank_rows(
+@watcher_rows(
     "train_culprit_info",
     "gauge",
     f"1 for a rank that is to blame, during an incident. A watcher lists its first {MOST_CULPRITS}.",
+    "rank",
     "host",
     "kind",
     "cause",
     "where",
-    compact="yes",
 )
-def culprit(rank: Rank, view: View) -> Rows:
+def culprit(view: View) -> Rows:
+    # Read from the verdict alone: a rank that never came to the rendezvous is in no snapshot.
     verdict = view.verdict
     if verdict.is_incident and verdict.conclusive:
         for suspect in verdict.suspects[:MOST_CULPRITS]:
-            if suspect.rank == rank.rank:
-                where = suspect.where and place(suspect.where)
-                yield (suspect.host or rank.host, verdict.kind, verdict.cause, where), 1
+            yield (suspect.rank, suspect.host, verdict.kind, verdict.cause, suspect.where and place(suspect.where)), 1
 
 
 METRICS = (

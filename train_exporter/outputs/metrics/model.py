@@ -64,7 +64,7 @@ class Metric:
 
     @property
     def all_labels(self) -> tuple[str, ...]:
-        return ("train_job", "rank" if self.of_rank else "host", *self.labels)
+        return tuple(dict.fromkeys(("train_job", "rank" if self.of_rank else "host", *self.labels)))
 
 
 def rank_value(name: str, type: Type, help: str, read: Callable[[Rank], Value], compact: Compact = "no") -> Metric:

@@ -19,7 +19,7 @@ def _live_status(rank: Rank, view: View) -> str:
         return "moving"
     if verdict.conclusive and verdict.kind in ("stall", "dead"):
         return "stalled" if verdict.page_due else "overdue"
-    if snapshot.complete:  # the diagnosis saw every rank and found no stall: they wait for one that makes progress
+    if snapshot.complete and verdict.conclusive:  # no stall in the whole job: they wait for a rank that makes progress
         return "overdue"
     page_after = max(snapshot.page_after_seconds, verdict.page_after_seconds)
     return "stalled" if rank.overdue_seconds >= page_after else "overdue"
@@ -52,8 +52,7 @@ def world_size(view: View) -> Rows:
 )
 def ranks(view: View) -> Rows:
     if local := view.snapshot.ranks:
-        crashed = view.verdict.kind == "dead" and view.verdict.conclusive
-        cancelled = not crashed and any(rank.state == "cancelled" for rank in local)
+        cancelled = view.verdict.kind != "dead" and any(rank.state == "cancelled" for rank in local)
         counts = Counter(_status(rank, view, cancelled) for rank in local)
         yield from (((status,), counts[status]) for status in STATUSES)
 

@@ -1,0 +1,23 @@
+"""Where the job's wall time went, as each node sees it."""
+
+from __future__ import annotations
+
+from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
+
+
+@watcher_rows(
+    "train_goodput_seconds_total",
+    "counter",
+    "The node's wall time, across restarts: productive, startup, input, stragglers, checkpoint, compile, stall, "
+    "restart or other. In compact mode a watcher of one rank has it only if that is rank 0.",
+    "category",
+    compact="reduced",
+)
+def goodput(view: View) -> Rows:
+    ranks = view.snapshot.ranks
+    if not view.compact or len(ranks) > 1 or any(rank.rank == 0 for rank in ranks):
+        for node in view.snapshot.nodes[:1]:
+            yield from (((category,), seconds) for category, seconds in node.goodput_seconds.items())
+
+
+METRICS = (goodput,)
