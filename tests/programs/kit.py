@@ -1,18 +1,42 @@
 """What the tests' training programs share. It knows nothing of the exporter."""
 
+import itertools
 import json
 import os
+import signal
+import sys
+import threading
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 __all__ = [
-    *("DDP", "DataLoader", "Dataset", "Path", "dist", "itertools", "mp", "os", "signal", "sys", "threading"),
-    *("time", "torch", "join", "trainer", "told", "wait_until_told", "report", "Samples"),
+    "DDP",
+    "FOLDER",
+    "DataLoader",
+    "Dataset",
+    "Path",
+    "Samples",
+    "dist",
+    "fork_ranks",
+    "itertools",
+    "join",
+    "mp",
+    "os",
+    "report",
+    "signal",
+    "sys",
+    "threading",
+    "time",
+    "told",
+    "torch",
+    "trainer",
+    "wait_until_told",
 ]
 
 FOLDER = Path(os.environ["KIT_FOLDER"])
@@ -24,6 +48,23 @@ def join(rank=None, world_size=2, **options):
         options |= {"init_method": f"tcp://127.0.0.1:{os.environ['KIT_PORT']}", "rank": rank, "world_size": world_size}
     dist.init_process_group("gloo", **options)
     return dist.get_rank()
+
+
+def fork_ranks(train, world_size=2, **options):
+    """Runs `train(rank)` in a group of forked ranks that nobody supervises. It imports torch once, so it is quick."""
+    import torch._dynamo  # noqa: F401  (every optimizer imports it)
+
+    def run(rank):
+        join(rank, world_size, **options)
+        train(rank)
+        dist.destroy_process_group()
+
+    ranks = [mp.get_context("fork").Process(target=run, args=(rank,)) for rank in range(world_size)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(int(any(process.exitcode for process in ranks)))
 
 
 def trainer(seconds=0.0, group=None):
