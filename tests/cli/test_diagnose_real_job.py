@@ -29,7 +29,7 @@ def test_a_protected_local_job_is_diagnosed_with_no_flags_and_reported_afterward
 
     job.until(lambda: "2 ranks running" in verdict().get("summary", ""))
     job.tell("block")
-    job.until(lambda: "rank 1" in (summary := verdict()["summary"]) and "dataloader in" in summary)
+    job.incident(lambda incident: incident["cause"] == "dataloader" and incident["ranks"][0]["where"])
     status, text = run("diagnose", "--job", name)
     assert status == 1
     assert "Worker 0 of rank 1" in text
