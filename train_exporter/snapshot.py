@@ -288,6 +288,8 @@ class Node:
     quota_throttled_seconds: float | None = None
     collector_up: Mapping[str, bool] = field(default_factory=dict)  # the watcher's own parts
     collector_errors: Mapping[str, int] = field(default_factory=dict)
+    goodput_seconds: Mapping[str, float] = field(default_factory=dict)  # by category, across restarts
+    otlp_dropped: Mapping[str, int] = field(default_factory=dict)  # spans and points, by signal
 
 
 @dataclass(frozen=True, slots=True)

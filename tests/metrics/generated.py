@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.support import samples
+from train_exporter.diagnosis.goodput import CATEGORIES
 from train_exporter.outputs.metrics.catalog import COMPACT_ABOVE_RANKS, LONGEST_LABEL, SECTIONS
 from train_exporter.outputs.metrics.exposition import render
 
@@ -43,6 +44,7 @@ def everything():
     broken = samples.gpu(1, xids={"79": 1}, ecc_errors={"uncorrected": 2}, remapped_rows={"pending": 1}, fault="Xid 79")
     ranks = (victim, replace(culprit, gpu=broken, probe_errors={"compile": 1}))
     node = samples.node(collector_up={"boards": True, "stacks": False}, collector_errors={"stacks": 3})
+    node = replace(node, goodput_seconds=dict.fromkeys(CATEGORIES, 10.0), otlp_dropped={"traces": 512})
     return replace(snapshot, ranks=ranks, nodes=(node,)), replace(verdict, cost_ratio=1.0)
 
 

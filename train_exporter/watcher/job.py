@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 from train_exporter.board import layout
+from train_exporter.diagnosis.goodput import Goodput
 from train_exporter.diagnosis.limits import Gap, learned_limit, with_gap
 from train_exporter.launch import Launch
 from train_exporter.settings import Settings
@@ -41,6 +42,8 @@ class LocalJob:
         self.ranks: list[Member] = []
         self.cancelled_at: float | None = None
         self.evidence = Evidence(health)
+        self.goodput = Goodput()
+        self.otlp_dropped: dict[str, int] = {}
         self.gpus = GpuMonitor(health)
         self.gpus.start()
         self._node_reader, self._process_reader = NodeReader(self.host), ProcessReader()
@@ -140,6 +143,7 @@ class LocalJob:
         sizes = [member.identity.get("world_size") or 1 for member in self.ranks]
         world_size = max([*sizes, len(ranks), ranks[-1].rank + 1] if ranks else [1])
         node = replace(self._node, collector_up=dict(self._health.up), collector_errors=dict(self._health.errors))
+        node = replace(node, goodput_seconds=self.goodput.seconds, otlp_dropped=dict(self.otlp_dropped))
         snapshot = Snapshot(
             self.name,
             time.time(),

@@ -180,6 +180,7 @@ class Watcher:
         self._job_over()
         self.session.responder.flush(2.0)
         self.console.flush(0.5)
+        sockets.send(run, {"type": "summary", "lines": self.session.last_words()})
         due = self.session.last_scrape_due(self._empty_since or 0.0)
         sockets.send(run, {"type": "waiting", "seconds": max(due - time.monotonic(), 0.0) if due else 0.0})
         self._ending_runs.append(run)

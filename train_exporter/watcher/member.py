@@ -163,9 +163,9 @@ class Member:
         frames = tuple(Frame(*frame) for frame in failure["frames"])
         return Failure(failure["type"], failure["message"], frames, now - failure["at"], failure["from_peer"])
 
-    def last_ops(self, now: float) -> tuple[PastOp, ...]:
+    def last_ops(self, now: float, most: int = _LAST_OPS) -> tuple[PastOp, ...]:
         names = {slot: group.name for slot, group in self._groups(self.board.numbers()).items()}
-        events = [event for event in self.board.events(most=8 * _LAST_OPS) if event.kind < len(OPS)][-_LAST_OPS:]
+        events = [event for event in self.board.events(most=8 * _LAST_OPS) if event.kind < len(OPS)][-most:]
         return tuple(
             PastOp(
                 OPS[int(e.kind)],

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 from train_exporter import sockets
 from train_exporter.diagnosis.judge import diagnose
+from train_exporter.diagnosis.losses import communication_ratio
 from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.launch import Launch, digest
+from train_exporter.outputs.closing import closing_lines
 from train_exporter.outputs.server import Endpoint, SecurityError
 from train_exporter.settings import DEFAULT_PORT, Settings
 from train_exporter.snapshot import Snapshot
@@ -78,7 +80,17 @@ class Session:
             verdict = diagnose(snapshot)
             self.job.evidence.gather(self.job.ranks, snapshot.ranks, verdict, now)
             self.responder.update(snapshot, verdict, now)
+            self._account(snapshot, now)
         return self.job.evidence.suspicious and self.responder.tracker.open is None
+
+    def _account(self, snapshot: Snapshot, now: float) -> None:
+        with self.health.guard("goodput"):
+            ratio = communication_ratio([member.last_ops(now, most=16) for member in self.job.ranks])
+            self.job.goodput.update(snapshot, self.responder.tracker.verdict, now, ratio)
+
+    def last_words(self) -> list[str]:
+        """For `run` to print when the job is over."""
+        return closing_lines(self.observe(False)[0])
 
     def _serve(self) -> None:
         if self._may_serve:

@@ -51,4 +51,16 @@ def probe_errors(rank: Rank, view: View) -> Rows:
     return failed[:1] if view.compact else failed
 
 
-METRICS = (build_info, collector_up, collector_errors, probe_errors)
+@watcher_rows(
+    "train_exporter_otlp_dropped_total",
+    "counter",
+    "Spans (signal traces) and data points (signal metrics) that no collector took, once there have been some.",
+    "signal",
+    compact="no",
+)
+def otlp_dropped(view: View) -> Rows:
+    for node in view.snapshot.nodes[:1]:
+        yield from (((signal,), count) for signal, count in node.otlp_dropped.items())
+
+
+METRICS = (build_info, collector_up, collector_errors, probe_errors, otlp_dropped)

@@ -1,0 +1,96 @@
+"""Splits one stretch of a node's wall time into productive time and losses.
+
+A rank's wait for its peers is not a loss of its own kind. Part of it is communication, which the step needs. The rest
+belongs to whatever the late rank was doing, and only what nothing else explains is put down to stragglers.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from train_exporter.snapshot import PastOp
+
+CAUSES = ("checkpoint", "compile", "startup", "other", "input")
+_USUAL_MARGIN = 1.5  # communication varies this much with nobody at fault
+
+
+class Stretch(NamedTuple):
+    """What one rank did."""
+
+    seconds: Mapping[str, float]  # by each of CAUSES, "compute" and "peers"
+    steps: int = 0
+    device_wait_seconds: float = 0.0
+    sporadic_input: bool = False  # a few of its batches were slow, and most were not
+
+
+def communication_ratio(ops_by_rank: Sequence[Sequence[PastOp]]) -> float:
+    """The share of the time in these ops that the last rank to arrive spent in them too."""
+    durations: dict[object, list[float]] = defaultdict(list)
+    for index, ops in enumerate(ops_by_rank):
+        for op in ops:
+            durations[op.group, op.position, index if op.op in ("send", "recv") else None].append(op.seconds)
+    shared = [seconds for seconds in durations.values() if len(seconds) > 1]
+    total = sum(map(sum, shared))
+    return sum(min(seconds) * len(seconds) for seconds in shared) / total if total else 1.0
+
+
+class Splitter:
+    """Remembers a little, since a wait becomes known only some time after its cause."""
+
+    def __init__(self) -> None:
+        self._owed = dict.fromkeys(CAUSES, 0.0)  # waiting that each cause would explain
+        self._presumed = 0.0  # waiting that was booked before the GPU's clock reported it
+        self._communication: deque[float] = deque(maxlen=120)  # seconds a step
+
+    def split(self, ranks: Sequence[Stretch], ratio: float, runs_ahead: bool, whole_job: bool) -> dict[str, float]:
+        """Adds up to the mean of the ranks' seconds. `ratio` is their `communication_ratio`."""
+        columns = {name: [rank.seconds.get(name, 0.0) for rank in ranks] for name in (*CAUSES, "compute", "peers")}
+        mean = {name: fmean(column) for name, column in columns.items()}
+        lead = {name: max(max(column) - mean[name], 0.0) for name, column in columns.items()}
+        steps = min(rank.steps for rank in ranks)
+        for cause in CAUSES:
+            self._owed[cause] += lead[cause]
+
+        communication = min(*columns["peers"], mean["peers"] * (1.0 if runs_ahead else ratio))
+        waiting = mean["peers"] - (communication if whole_job else self._usual(communication, steps))
+        if runs_ahead:
+            waiting = max(waiting, self._hidden_waiting(ranks, sum(lead[cause] for cause in CAUSES)))
+        in_steps = mean["compute"] + mean["peers"]
+        waiting = min(max(waiting, 0.0), in_steps)
+
+        split = {"productive": in_steps - waiting}
+        for cause in CAUSES:
+            explained = min(waiting, self._owed[cause])
+            split[cause] = mean[cause] + explained
+            waiting -= explained
+            self._owed[cause] -= explained
+        # Ranks whose batches are late in turn end up with equal totals, and yet each has held up all the others.
+        in_turns = sum(rank.seconds.get("input", 0.0) for rank in ranks if rank.sporadic_input)
+        in_turns = in_turns * (1 - 1 / len(ranks)) - lead["input"]
+        explained = max(min(waiting - lead["compute"], in_turns), 0.0)
+        split["input"] += explained
+        split["stragglers"] = waiting - explained
+        if steps:
+            self._owed = {cause: seconds / 2 for cause, seconds in self._owed.items()}
+            self._presumed /= 2
+        return split
+
+    def _usual(self, seconds: float, steps: int) -> float:
+        """When all ranks here wait longer than they usually do, the late one is on another node."""
+        if steps:
+            self._communication.append(seconds / steps)
+        if not self._communication:
+            return seconds
+        return min(seconds, _USUAL_MARGIN * median(self._communication) * (steps + 1))
+
+    def _hidden_waiting(self, ranks: Sequence[Stretch], certain: float) -> float:
+        """On NCCL a waiting rank looks busy. But a job cannot outrun its latest rank, and the GPU's clock may tell."""
+        waits = [rank.device_wait_seconds for rank in ranks]
+        self._presumed += certain
+        measured = max(fmean(waits) - min(waits), 0.0)
+        known = min(measured, self._presumed)
+        self._presumed -= known
+        return certain + measured - known
