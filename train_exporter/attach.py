@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from train_exporter.parcel import unpack_on_arrival
 from train_exporter.probes.patching import Patches
 
 TYPE_CHECKING = False
@@ -69,6 +70,7 @@ def _serve_on_thread(listener: object) -> object:
 
 def from_environment() -> None:
     """Called by the .pth file, and so must not raise."""
+    unpack_on_arrival()
     value = os.environ.get("TRAIN_EXPORTER", "").strip().strip("\"'").lower()
     if value in ("1", "true", "yes", "on"):
         start()

@@ -2,10 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from train_exporter import parcel
+from train_exporter.job_names import origin_of
+from train_exporter.settings import variable
+from train_exporter.terminal import warn
+
+# These of DeepSpeed's launchers get the environment across by themselves.
+_NEEDS_NO_CARRIER = re.compile(r" --launcher[= ](openmpi|mpich|impi|mvapich|slurm)\b", re.IGNORECASE)
 
 
-@contextmanager
-def forward_to_other_nodes(command: list[str], environ: dict[str, str]) -> Iterator[list[str]]:
-    yield command
+def with_forwarding(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The command's environment. We cannot know which launcher a script will call, so it suits them all."""
+    result = {**environ, parcel.ORIGIN_VARIABLE: origin_of(environ)}
+    result[parcel.OPEN_MPI_CARRIER] = result[parcel.DEEPSPEED_CARRIER] = parcel.pack(result)
+    if any(os.path.basename(word) in ("deepspeed", "ds", "deepspeed.launcher.runner") for word in command):
+        if _NEEDS_NO_CARRIER.search(" ".join(command)):
+            del result[parcel.DEEPSPEED_CARRIER]  # DeepSpeed would put it on a command line
+        elif secrets := _secrets(environ):
+            warn(
+                f"on several nodes, DeepSpeed puts {' and '.join(secrets)} on command lines and in its log, encoded "
+                "but not encrypted. To avoid that, set secrets in the script of its --venv_script instead"
+            )
+    return result
+
+
+def _secrets(environ: Mapping[str, str]) -> list[str]:
+    def is_secret(name: str, value: str) -> bool:
+        return name == variable("notify") or name.endswith("_HEADERS") or bool(re.search(r"://[^/]*@", value))
+
+    return sorted(
+        name for name, value in environ.items() if value and parcel.is_forwarded(name) and is_secret(name, value)
+    )

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Mapping
 
-from train_exporter.cli.forwarding import forward_to_other_nodes
 from train_exporter.cli.main import CommandError
 from train_exporter.cli.supervisor import Supervisor
 from train_exporter.settings import (
@@ -42,10 +41,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise CommandError("only Linux is supported")
     flags = {name: value for name in DECLARED if (value := getattr(arguments, name)) is not None}
     environ = job_environment(os.environ, flags)
-    with forward_to_other_nodes(command, environ) as command:
-        supervisor = Supervisor(command, environ)
-        status = supervisor.run()
-    return supervisor.exit_like(status)
+    supervisor = Supervisor(command, environ)
+    return supervisor.exit_like(supervisor.run())
 
 
 def job_environment(environ: Mapping[str, str], flags: Mapping[str, str]) -> dict[str, str]:

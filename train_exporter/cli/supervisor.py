@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 
 from train_exporter import sockets
+from train_exporter.cli.forwarding import with_forwarding
 from train_exporter.terminal import warn
 
 _FORWARDED = (
@@ -38,7 +39,7 @@ class Supervisor:
     def __init__(self, command: list[str], environ: dict[str, str]) -> None:
         self._command = command
         name = f"run/{os.urandom(8).hex()}"
-        self._environ = {**environ, sockets.RUN_VARIABLE: name}
+        self._environ = with_forwarding(command, {**environ, sockets.RUN_VARIABLE: name})
         self._listener = sockets.listen(name)
         self._callers: list[socket.socket] = []
         self._watchers: set[str] = set()

@@ -92,7 +92,10 @@ class Exporter:
             recorder.worked = self.work_before_activation
             recorder.begin_training(recorder.worked)
         groups.publish_identity(recorder, self.torch)
-        link = Link(identify(self._initial_environ), self.settings, problems, recorder.board, self._serve_on_thread)
+        launch = identify(self._initial_environ)
+        if not launch.name_agreed and self.settings.job is None:
+            problems.append("other nodes may give this job another name, and so count as another job; set `--job`")
+        link = Link(launch, self.settings, problems, recorder.board, self._serve_on_thread)
         self._housekeeper = Housekeeper(recorder, link, self.failed)
         self.recorder = recorder
         for probe, count in self._errors.items():

@@ -1,0 +1,117 @@
+"""What started this process, as far as its environment and its ancestors show."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+MPI_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_OPTIONS = ("nnodes", "rdzv_backend", "rdzv_endpoint", "control_port")  # torchrun's, and one of MPICH's proxy
+
+Kind = Literal["torchrun", "deepspeed", "mpi", "slurm", "other"]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    kind: Kind
+    key: str  # shared by the job's ranks on this node, across elastic restarts, and by nobody else
+    pid: int | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def may_resize(self) -> bool:
+        least, _, most = self.options.get("nnodes", "").partition(":")
+        return bool(most) and least != most
+
+
+def number(environ: Mapping[str, str], *names: str) -> int | None:
+    values = (environ.get(name, "").strip() for name in names)
+    return next((int(value) for value in values if value.isdecimal() and len(value) < 20), None)
+
+
+def in_slurm_step(environ: Mapping[str, str]) -> bool:
+    """A batch script has SLURM_PROCID too, but its commands are not that step's tasks."""
+    return "SLURM_JOB_ID" in environ and (number(environ, "SLURM_STEP_NUM_TASKS") or 0) > 1
+
+
+def mpi_rank_variable(environ: Mapping[str, str]) -> str | None:
+    return next((name for name in MPI_RANK if name in environ), None)
+
+
+def mpi_spans_nodes(environ: Mapping[str, str]) -> bool:
+    local_size = number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    return local_size is not None and (number(environ, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 0) > local_size
+
+
+def find_launcher(environ: Mapping[str, str]) -> Launcher:
+    """The innermost, when one launcher starts another."""
+    if "TORCHELASTIC_RUN_ID" in environ:
+        return _process("torchrun", _first_ancestor_without("TORCHELASTIC_RUN_ID"), environ)
+    if "CROSS_RANK" in environ:
+        return _process("deepspeed", _first_ancestor_without("CROSS_RANK"), environ)
+    mpi = mpi_rank_variable(environ)
+    # srun can set MPI's rank too, but only mpirun says how many ranks are local.
+    if mpi and (not in_slurm_step(environ) or "OMPI_COMM_WORLD_RANK" in environ or "MPI_LOCALNRANKS" in environ):
+        return _process("mpi", _first_ancestor_without(mpi), environ)
+    allocation = environ.get("SLURM_JOB_ID", "")
+    if in_slurm_step(environ):
+        return Launcher("slurm", f"slurm {allocation}.{environ.get('SLURM_STEP_ID')}")
+    if "RANK" in environ and "MASTER_PORT" in environ:
+        return Launcher("other", f"rendezvous {environ.get('MASTER_ADDR', '')}:{environ['MASTER_PORT']} {allocation}")
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    if multiprocessing and (parent := multiprocessing.parent_process()):
+        return _process("other", parent.pid, environ)
+    marker = next((name for name in ("LOCAL_RANK", "RANK") if name in environ), None)
+    return _process("other", _first_ancestor_without(marker) if marker else os.getpid(), environ)
+
+
+def _process(kind: Kind, pid: int, environ: Mapping[str, str]) -> Launcher:
+    try:
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        namespace = ""
+    # Containers that share the host's network share abstract sockets too, but not their pids.
+    key = f"process {pid} {_stat(pid)[19:20]} {namespace}"
+    return Launcher(kind, key, pid, _options(pid, environ) if kind in ("torchrun", "mpi") else {})
+
+
+def _options(pid: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """From the launcher's command line, else from the PET_* variables that torchrun reads."""
+    line, found = os.fsdecode(_read(pid, "cmdline") or b""), {}
+    for name in _OPTIONS:
+        given = re.search(rf"\0--{name.replace('_', '[-_]')}[=\0]([^\0]*)", line)
+        if value := given[1] if given else environ.get(f"PET_{name.upper()}"):
+            found[name] = value
+    return found
+
+
+def _read(pid: int, name: str) -> bytes | None:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def _stat(pid: int) -> list[str]:
+    return (_read(pid, "stat") or b"").rpartition(b")")[2].decode().split()
+
+
+def ancestors(pid: int) -> list[int]:
+    found = []
+    while (stat := _stat(pid)) and (pid := int(stat[1])) > 0:
+        found.append(pid)
+    return found
+
+
+def _first_ancestor_without(variable: str) -> int:
+    pid = os.getpid()
+    for pid in ancestors(os.getpid()):
+        if f"\0{variable}=".encode() not in b"\0" + (_read(pid, "environ") or b""):
+            break
+    return pid
