@@ -37,7 +37,9 @@ class Board:
         slots[histogram + 1 + bisect_left(BUCKET_BOUNDS, seconds)] += 1.0
         slots[histogram] += seconds
 
-    def add_event(self, kind: int, start: float, end: float, group: int = 0, position: int = 0, size: int = 0) -> None:
+    def add_event(
+        self, kind: int, start: float, end: float, group: float = 0, position: int = 0, size: int = 0
+    ) -> None:
         serial, slots = next(self._serials), self.slots
         offset = RING_OFFSET + serial % RING_EVENTS * 64
         EVENT_RECORD.pack_into(self._memory, offset, serial, kind, start, end, slots[STEPS], group, position, size)

@@ -80,6 +80,7 @@ HEADER_SLOTS = _slots
 
 # An event: serial, kind, start, end, step, then for a collective its group slot, position and bytes.
 EVENT_RECORD = struct.Struct("8d")
+ESTIMATED = 0.5  # added to the group slot of an op whose times come from an earlier step's pattern
 RING_OFFSET = HEADER_SLOTS * 8
 # A kind is an index into OPS, EVENT_PHASE + a phase's index, or one of the rest.
 EVENT_STEP, EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_PHASE = range(len(OPS), len(OPS) + 4)

@@ -104,6 +104,7 @@ class Goodput:
         gaps = [min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in live if _due(rank)]
         self._book_all_but(max(gaps, default=0.0) if not stalled else max(rank.progress_age_seconds for rank in live))
         if stalled:
+            self._splitter.stalled()
             # Ranks that wait for another node may be waiting for a healthy checkpoint there.
             certain = verdict.conclusive or verdict.lasted_seconds >= snapshot.page_after_seconds
             while self._undecided:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from train_exporter.snapshot import PastOp
 
 CAUSES = ("checkpoint", "compile", "startup", "other", "input")
 _USUAL_MARGIN = 1.5  # communication varies this much with nobody at fault
+_LAG_STRETCHES = 3  # with steps in them, within which a wait is reported
 
 
 class Stretch(NamedTuple):
@@ -42,6 +43,8 @@ class Splitter:
 
     def __init__(self) -> None:
         self._owed = dict.fromkeys(CAUSES, 0.0)  # waiting that each cause would explain
+        self._leads = deque([dict.fromkeys(CAUSES, 0.0)], maxlen=_LAG_STRETCHES)
+        self._stretches_since_stall = _LAG_STRETCHES
         self._presumed = 0.0  # waiting that was booked before the GPU's clock reported it
         self._communication: deque[float] = deque(maxlen=120)  # seconds a step
 
@@ -53,6 +56,7 @@ class Splitter:
         steps = min(rank.steps for rank in ranks)
         for cause in CAUSES:
             self._owed[cause] += lead[cause]
+            self._leads[-1][cause] += lead[cause]
 
         communication = min(*columns["peers"], mean["peers"] * (1.0 if runs_ahead else ratio))
         waiting = mean["peers"] - (communication if whole_job else self._usual(communication, steps))
@@ -72,11 +76,24 @@ class Splitter:
         in_turns = in_turns * (1 - 1 / len(ranks)) - lead["input"]
         explained = max(min(waiting - lead["compute"], in_turns), 0.0)
         split["input"] += explained
-        split["stragglers"] = waiting - explained
+        waiting -= explained
+        # What a straggler computes beyond the usual rank is lost on that rank too.
+        surplus = max(min(mean["compute"] - median_low(columns["compute"]), waiting, split["productive"]), 0.0)
+        split["stragglers"] = waiting + surplus if self._stretches_since_stall >= _LAG_STRETCHES else 0.0
+        split["productive"] += waiting - split["stragglers"]
         if steps:
-            self._owed = {cause: seconds / 2 for cause, seconds in self._owed.items()}
-            self._presumed /= 2
+            self._forget()
         return split
+
+    def stalled(self) -> None:
+        """Waits that are reported just after a stall were part of it, and have been booked with it."""
+        self._stretches_since_stall = 0
+
+    def _forget(self) -> None:
+        self._leads.append(dict.fromkeys(CAUSES, 0.0))
+        self._owed = {cause: min(owed, sum(lead[cause] for lead in self._leads)) for cause, owed in self._owed.items()}
+        self._presumed /= 2
+        self._stretches_since_stall += 1
 
     def _usual(self, seconds: float, steps: int) -> float:
         """When all ranks here wait longer than they usually do, the late one is on another node."""

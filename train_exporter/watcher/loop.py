@@ -198,6 +198,10 @@ class Watcher:
         """Under serve=rank, where the watcher cannot wait to see its rank's exit."""
         for member in list(self._pidfds):
             self._ended(member)
+        if self.session is not None:
+            self.session.tick()
+            for line in self.session.last_words(summary=sockets.RUN_VARIABLE in os.environ):
+                self.console.write(f"train-exporter: {printable(line)}")
         self.tick()
         while (
             self.session and (due := self.session.last_scrape_due(self._empty_since or 0.0)) and time.monotonic() < due

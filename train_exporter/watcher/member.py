@@ -115,6 +115,9 @@ class Member:
             probe_errors={probe: int(values[layout.PROBE_ERRORS + index]) for index, probe in enumerate(PROBES)},
         )
 
+    def groups(self) -> dict[int, Group]:
+        return self._groups(self.board.numbers())
+
     def _groups(self, values: Sequence[float]) -> dict[int, Group]:
         groups = {}
         for slot, base in enumerate(range(layout.GROUPS, layout.SPARE_GROUP, layout.GROUP_SLOTS)):

@@ -15,6 +15,7 @@ from train_exporter.diagnosis.losses import communication_ratio
 from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.launch import Launch, digest
 from train_exporter.outputs.closing import closing_lines
+from train_exporter.outputs.otel.start import start_otlp
 from train_exporter.outputs.server import Endpoint, SecurityError
 from train_exporter.settings import DEFAULT_PORT, Settings
 from train_exporter.snapshot import Snapshot
@@ -48,6 +49,7 @@ class Session:
         self.port = Port(settings, launch, offset, self.health)
         self._may_serve = True
         self._discovery: DiscoveryEntry | None = None
+        self._otlp = start_otlp(self, settings, first)
 
     def _unique_name(self) -> str:
         """A scheduler's name is shared by all runs in one allocation or pod, yet each run is a job."""
@@ -87,10 +89,13 @@ class Session:
         with self.health.guard("goodput"):
             ratio = communication_ratio([member.last_ops(now, most=16) for member in self.job.ranks])
             self.job.goodput.update(snapshot, self.responder.tracker.verdict, now, ratio)
+        if self._otlp is not None:
+            self._otlp.tick(snapshot, self.responder.tracker.verdict, now)
 
-    def last_words(self) -> list[str]:
-        """For `run` to print when the job is over."""
-        return closing_lines(self.observe(False)[0])
+    def last_words(self, summary: bool = True) -> list[str]:
+        """To print when the job is over. Waits for the last OTLP flush, for at most 2 s."""
+        problems = self._otlp.flush() if self._otlp else []
+        return problems + (closing_lines(self.observe(False)[0]) if summary else [])
 
     def _serve(self) -> None:
         if self._may_serve:
@@ -117,6 +122,8 @@ class Session:
     def job_over(self) -> None:
         with self.lock, self.health.guard("diagnosis"):
             self.responder.job_over(self.job.snapshot(time.monotonic()))
+        if self._otlp is not None:
+            self._otlp.job_over()
 
     def last_scrape_due(self, ended_at: float) -> float | None:
         """By when a scraper should have seen how the job ended. None if one has, or if there is none."""
@@ -142,3 +149,5 @@ class Session:
         self.job.gpus.stop()
         self.withdraw()
         self.responder.flush(flush_seconds)
+        if self._otlp is not None:
+            self._otlp.close()

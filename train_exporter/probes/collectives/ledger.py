@@ -149,13 +149,16 @@ class Ledger:
             op.seconds = max(now - op.began, 0.0)
             if op.foreground:
                 self.slots[PROGRESS_AT] = now
-            self.count(op.channel, op.kind, op.last_position if op.kind < SEND else op.position, op.size, op.began, now)
+            position = op.last_position if op.kind < SEND else op.position
+            self.count(op.channel, op.kind, position, op.size, op.began, now, op.mark)
 
-    def count(self, channel: Channel, kind: int, position: int, size: int, began: float, ended: float) -> None:
+    def count(
+        self, channel: Channel, kind: int, position: int, size: int, began: float, ended: float, mark: float = 0.0
+    ) -> None:
         totals = OP_TOTALS + kind * OP_SLOTS
         self.slots[totals] += size
         self.board.observe(totals + 1, max(ended - began, 0.0))
-        self.board.add_event(kind, began, ended, channel.slot, position, size)
+        self.board.add_event(kind, began, ended, channel.slot + mark, position, size)
         if kind < SEND and position > channel.completed:
             self.slots[channel.base + GROUP_COMPLETED] = channel.completed = position
 

@@ -14,6 +14,7 @@ class Op:
     launched = False
     waited = False  # by wait() or wait_tensor, so its end is known
     seconds = 0.0
+    mark = 0.0  # or layout.ESTIMATED
     sequences = 1  # how many of the backend's numbers it used up
     last_position = 0
 

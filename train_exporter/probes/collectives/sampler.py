@@ -10,7 +10,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from train_exporter.board.layout import GROUP_COMPLETED, GROUP_ENTERED, UNTIMED_STEPS
+from train_exporter.board.layout import ESTIMATED, GROUP_COMPLETED, GROUP_ENTERED, UNTIMED_STEPS
 from train_exporter.board.vocabulary import SEND, UNKNOWN_OP
 from train_exporter.probes.collectives import flight_recorder
 from train_exporter.probes.collectives.channels import Channel
@@ -163,12 +163,14 @@ class Sampler:
             position = sequence - channel.offset
             if channel.runs_ahead and channel.readable:
                 op = Op(channel, model.kind, position, -1, model.size, began, sequence, True)
-                op.last_position, op.launched = position, True
+                op.last_position, op.launched, op.mark = position, True, ESTIMATED
                 ledger.pending[op] = True
             else:
                 reduces_gradients = in_backward and not model.waited and not channel.runs_ahead
                 ended = now if reduces_gradients else min(began + model.seconds, now)
-                ledger.count(channel, model.kind, position, model.size, began, ended)
+                ledger.count(channel, model.kind, position, model.size, began, ended, ESTIMATED)
+                if model.waited:
+                    ledger.recorder.count_as_waiting(ended - began, now)
         if in_backward and not channel.runs_ahead and not templates[-1].op.waited:
             ledger.recorder.count_as_waiting(now - began, now)
 
