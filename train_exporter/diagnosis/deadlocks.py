@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import Side, WaitGraph
 from train_exporter.diagnosis.roots import stall_of
-from train_exporter.diagnosis.waits import Wait
+from train_exporter.diagnosis.strays import fewest_strays
+from train_exporter.diagnosis.waits import Wait, blocked_elsewhere
 from train_exporter.diagnosis.wording import name_hosts, name_ranks
 
 _SETTLED_SECONDS = 2.0  # a rank that has only just arrived may be about to complete the op
@@ -36,11 +37,15 @@ def _judge_knot(graph: WaitGraph, knot: Sequence[Side]) -> Finding | None:
         return _judge_rendezvous(graph, knot[0], lasted)
     if len(knot) > 1:
         awaited = {rank for side in knot for rank in side.awaited}
-        if elsewhere := [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].firm]:
+        elsewhere = [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].firm]
+        # On a crowded node, every rank that spins on its device passes for working.
+        if elsewhere and (len(elsewhere) < len(awaited) or all(map(blocked_elsewhere, elsewhere))):
             return stall_of(graph, elsewhere)
     if any(side.unseen for side in knot):
         return None
-    return _judge_cycle(knot, lasted) if len(knot) > 1 else _judge_one_op(graph, knot[0], lasted)
+    finding = _judge_cycle(graph, knot, lasted) if len(knot) > 1 else _judge_one_op(graph, knot[0], lasted)
+    evident = len(knot) == 1 and finding.cause == "collective_mismatch"
+    return finding if evident or not any(map(graph.is_doubtful, knot)) else None
 
 
 def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Hashable]) -> dict[Hashable, list[int]]:
@@ -68,29 +73,19 @@ def _judge_one_op(graph: WaitGraph, side: Side, lasted: float) -> Finding:
         sizes = "; ".join(f"{size} bytes on {name_ranks(ranks)}" for size, ranks in list(by_size.items())[:3])
         claim = f"ranks passed different sizes to {wait.op} #{wait.position} of group {wait.group.name}"
         return Finding("stall", "collective_mismatch", _minority(list(by_size.values())), lasted, claim, [f"{sizes}."])
-    involved = [*side.ranks, *(peer for _, peer in wait.transfers if peer is not None)]
+    involved = [*side.ranks, *(op.peer for op in wait.transfers if op.peer is not None)]
     hosts = name_hosts(graph.ranks[rank].host for rank in involved)
     claim = f"every rank has entered {next(iter(by_op), 'the same op')} #{wait.position} of group {wait.group.name}"
     note = f"It does not complete between {hosts}. A broken link and a hung kernel look the same from here."
     return Finding("stall", "collective_stuck", (), lasted, claim, [note])
 
 
-def _judge_cycle(knot: Sequence[Side], lasted: float) -> Finding:
+def _judge_cycle(graph: WaitGraph, knot: Sequence[Side], lasted: float) -> Finding:
     if all(side.wait.transfers for side in knot):
         claim = "sends and receives wait for one another in a cycle"
         return Finding("stall", "collective_mismatch", sorted(side.ranks[0] for side in knot), lasted, claim)
-    if len(knot) == 2 and all(map(_is_whole_cycle, knot, reversed(knot))):
-        culprits = _minority([side.ranks for side in knot])
-    else:
-        # Victims queue up in many small sides, so size alone would name them. A stray is outvoted in its own group.
-        strays = [side for side in knot if not side.wait.transfers and len(side.ranks) < len(side.awaited)]
-        smallest = min(len(side.ranks) for side in knot)
-        culprits = strays[0].ranks if len(strays) == 1 and len(strays[0].ranks) == smallest else []
-    return Finding("stall", "collective_mismatch", culprits, lasted, "ranks wait for one another in different ops")
-
-
-def _is_whole_cycle(side: Side, other: Side) -> bool:
-    return set(side.awaited) <= set(other.ranks)
+    claim = "ranks wait for one another in different ops"
+    return Finding("stall", "collective_mismatch", fewest_strays(graph, knot), lasted, claim)
 
 
 def _judge_rendezvous(graph: WaitGraph, side: Side, lasted: float) -> Finding | None:

@@ -21,7 +21,10 @@ def is_victim(rank: Rank) -> bool:
     if rank.exit is None or rank.exit.status != _ABORTED:
         return False
     # NCCL's watchdog aborts a rank whose op has timed out or lost its peer.
-    devices = {group.name for group in rank.groups if group.runs_ahead}
+    devices = {group.name: group for group in rank.groups if group.runs_ahead}
+    idle_seconds = rank.progress_age_seconds - rank.exit.age_seconds
+    if any(not g.readable and g.timeout_seconds and idle_seconds > 0.9 * g.timeout_seconds for g in devices.values()):
+        return True
     return any(op.group in devices and op.age_seconds - rank.exit.age_seconds > _PARTING_SECONDS for op in rank.pending)
 
 
@@ -63,7 +66,9 @@ def missed_rank(graph: WaitGraph) -> Finding | None:
     gone: dict[int, float] = {}
     alive: dict[int, float] = {}
     for side in graph.sides:
-        left = [rank for number in side.awaited if not (rank := graph.ranks[number]).live or _has_left(rank)]
+        # On NCCL a victim may run ahead to the end of its script, having launched all that its peers need.
+        left = [rank for number in side.awaited if not (rank := graph.ranks[number]).live]
+        left += [rank for number in side.absent if (rank := graph.ranks[number]).live and _has_left(rank)]
         if not left or not side.wait.firm:
             continue
         overdue = max(graph.ranks[number].overdue_seconds for number in side.ranks)
@@ -87,6 +92,13 @@ def _has_left(rank: Rank) -> bool:
     return rank.returned or rank.left_group
 
 
+def _left_too_soon(graph: WaitGraph, rank: Rank) -> bool:
+    if not _has_left(rank) or rank.failure is not None:
+        return False
+    devices = [group for group in rank.groups if group.runs_ahead]
+    return not devices or any(group.entered < graph.positions.furthest[group.name, group.members] for group in devices)
+
+
 def victims_only(graph: WaitGraph) -> Finding | None:
     """Ranks have died of a failed collective, and none of its own error."""
     victims = [rank for rank in _broken(graph) if is_victim(rank)]
@@ -100,7 +112,7 @@ def victims_only(graph: WaitGraph) -> Finding | None:
             return Finding("dead", "dead", [cancelled[0].rank], lasted, notes=[note])
         if len(cancelled) > 1 or all(each.status in (*TERMINATED, None) for each in exits):
             return None
-    if left := [rank.rank for rank in graph.snapshot.ranks if _has_left(rank) and rank.failure is None]:
+    if left := [rank.rank for rank in graph.snapshot.ranks if _left_too_soon(graph, rank)]:
         return Finding("dead", "exited_early", left, lasted, notes=[note])
     claim = f"{name_ranks([rank.rank for rank in victims])} failed in a collective, and no rank failed before that"
     return Finding("dead", "unknown", (), lasted, claim, conclusive=graph.snapshot.complete)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from train_exporter.diagnosis.waits import GroupKey, Positions, Wait, may_wait_unseen, wait_of
+from train_exporter.diagnosis.positions import GroupKey, Positions
+from train_exporter.diagnosis.waits import Wait, is_doubtful, may_wait_unseen, wait_of
 from train_exporter.snapshot import Snapshot
 
 
@@ -16,15 +17,17 @@ class Side:
     wait: Wait  # the first rank's
     ranks: list[int] = field(default_factory=list)
     awaited: list[int] = field(default_factory=list)  # in the snapshot
+    absent: list[int] = field(default_factory=list)  # those of the awaited that have not even entered the op
     unseen: list[int] = field(default_factory=list)  # awaited for all we know, and not in the snapshot
     behind: Side | None = None  # an earlier position of the same group
+    guessed: bool = False  # a peer is taken to be awaited because its record does not tell
 
 
 class WaitGraph:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.ranks = {rank.rank: rank for rank in snapshot.ranks}
-        self._positions = positions = Positions(self.ranks)
+        self.positions = positions = Positions(self.ranks)
         self.waits: dict[int, Wait] = {}
         self.unsure: set[int] = set()
         self.side_of: dict[int, Side] = {}
@@ -56,7 +59,7 @@ class WaitGraph:
 
     def _connect_collective(self, side: Side) -> None:
         group, position = side.wait.group, side.wait.position
-        views = self._positions.views[group.name, group.members]
+        views = self.positions.views[group.name, group.members]
         for member in group.ranks() if group.members else views:
             if member not in self.ranks:
                 side.unseen.append(member)
@@ -64,6 +67,8 @@ class WaitGraph:
                 view = views.get(member)
                 if view is None or not view.readable or view.completed < position:
                     side.awaited.append(member)
+                    if view is None or view.entered < position:
+                        side.absent.append(member)
 
     def _connect_rendezvous(self, side: Side) -> None:
         for member in range(self.snapshot.world_size):
@@ -71,18 +76,33 @@ class WaitGraph:
                 side.unseen.append(member)
             elif self.ranks[member].rendezvous_calls < side.wait.position or not self.ranks[member].live:
                 side.awaited.append(member)
+                side.absent.append(member)
 
     def _connect_transfer(self, side: Side) -> None:
-        rank = side.ranks[0]
-        for op, named in side.wait.transfers:
-            anyone = [member for member in side.wait.group.ranks() if member != rank] if named is None else [named]
-            for peer in anyone:
-                answer = "send" if op == "recv" else "recv"
-                theirs = self.waits.get(peer)
+        rank, group = side.ranks[0], side.wait.group
+        for op in side.wait.transfers:
+            for peer in [member for member in group.ranks() if member != rank] if op.peer is None else [op.peer]:
                 if peer not in self.ranks:
                     side.unseen.append(peer)
-                elif not (theirs and theirs.group.name == side.wait.group.name and (answer, rank) in theirs.transfers):
+                    continue
+                answer = (
+                    "absent" if op.peer is None else self.positions.answer(rank, group, op.op, peer, op.position)[0]
+                )
+                theirs = self.waits[peer].transfers if peer in self.waits else ()
+                if answer == "over" or any(o.peer == rank and o.op != op.op and o.group == op.group for o in theirs):
+                    continue
+                if answer == "absent":
+                    side.absent.append(peer)
+                # On the host an op runs as soon as it is entered. On a device it queues behind the peer's others.
+                if answer == "absent" or group.runs_ahead or not self.ranks[peer].live or self.ranks[peer].suspended:
                     side.awaited.append(peer)
+                    side.guessed |= answer == "unknown"
+
+    def is_doubtful(self, side: Side) -> bool:
+        """What holds it up may not be what the graph shows."""
+        partners = [op.peer for op in side.wait.transfers if op.peer in self.waits and op.peer not in side.absent]
+        involved = (self.ranks[number] for number in (*side.ranks, *partners) if number is not None)
+        return side.guessed or any(is_doubtful(rank, self.waits[rank.rank], self.positions) for rank in involved)
 
     def successors(self, side: Side) -> Iterator[Side]:
         if side.behind is not None:

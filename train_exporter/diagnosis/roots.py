@@ -8,6 +8,7 @@ from train_exporter.diagnosis.endings import is_victim
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.verdict import Cause
+from train_exporter.diagnosis.waits import collectives_over
 from train_exporter.snapshot import Rank
 
 _GRAVEST_FIRST: tuple[Cause, ...] = ("gpu", "frozen", "rendezvous", "dataloader", "checkpoint", "user_code")
@@ -45,11 +46,24 @@ def overdue_roots(graph: WaitGraph) -> Finding | None:
     # A rank whose GPU has failed seems to wait, like its peers, in an op that never completes.
     if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu and r.gpu.fault and r.overdue_seconds > 0]:
         return stall_of(graph, faulty)
-    free = free_ranks(graph)
+    free = free_ranks(graph) or _by_elimination(graph)
     if not any(rank.overdue_seconds > 0 for rank in free):
         return None
     roots = [rank for rank in free if rank.overdue_seconds > -_TOGETHER_SECONDS]
     return stall_of(graph, [rank for rank in roots if rank.rank in graph.awaited] or roots)
+
+
+def _by_elimination(graph: WaitGraph) -> list[Rank]:
+    """The records may not show that a rank's sends and receives are over. They are, if all waits lead to it."""
+    candidates = [rank for number in graph.unsure if not (rank := graph.ranks[number]).left_group]
+    if len(candidates) != 1 or not graph.snapshot.complete or not collectives_over(candidates[0], graph.positions):
+        return []
+    if any((peer := graph.ranks.get(link.peer)) and peer.frozen for link in candidates[0].links):
+        return []  # a broken link between the two would look the same
+    for knot in graph.knots():
+        if not any(candidates[0].rank in side.absent for side in knot):
+            return []
+    return candidates if candidates[0].rank in graph.awaited else []
 
 
 def near_timeout(graph: WaitGraph) -> Finding | None:

@@ -2,58 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from train_exporter.diagnosis.positions import P2P, Answer, Positions
 from train_exporter.diagnosis.where import training_thread
 from train_exporter.snapshot import Group, PendingOp, Rank
 
-P2P = ("send", "recv")
 _ELSEWHERE = ("lock", "pipe", "socket", "disk", "file_lock", "child", "terminal")
-_LINKS_ON_A_BOARD = 64
-
-GroupKey = tuple[str, tuple[tuple[int, int, int], ...]]
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(NamedTuple):
     op: str
     group: Group
     position: int
     age_seconds: float
     timeout_seconds: float | None
     bytes: int = 0
-    transfers: tuple[tuple[str, int | None], ...] = ()  # for send/recv: each op of the batch, with its peer
+    transfers: Sequence[PendingOp] = ()  # for send/recv: each op of the batch
     address: str | None = None  # set for a rendezvous
     # It is inside the call, or nothing suggests that it is elsewhere. If not, the wait gives way in a cycle.
     firm: bool = True
-
-
-class Positions:
-    """How far the members of each group have come, as far as the snapshot shows."""
-
-    def __init__(self, ranks: Mapping[int, Rank]) -> None:
-        self.ranks = ranks
-        self.views: dict[GroupKey, dict[int, Group]] = {}
-        self.completed: dict[GroupKey, int] = {}  # by anyone
-        self.entered: dict[GroupKey, int] = {}  # by everyone
-        for rank in ranks.values():
-            for group in rank.groups:
-                key = group.name, group.members
-                self.views.setdefault(key, {})[rank.rank] = group
-                if group.readable and group.completed > self.completed.get(key, 0):
-                    self.completed[key] = group.completed
-                if group.entered <= self.entered.get(key, group.entered):
-                    self.entered[key] = group.entered
-
-    def counterparts(self, rank: Rank, group: str, op: str, peer: int | None) -> int | None:
-        """How many of the opposite op the peer has entered with this rank."""
-        if peer is None or (other := self.ranks.get(peer)) is None:
-            return None
-        for link in other.links:
-            if link.peer == rank.rank and link.group == group:
-                return link.sent if op == "recv" else link.received
-        return 0 if len(other.links) < _LINKS_ON_A_BOARD else None
 
 
 def blocked_elsewhere(rank: Rank) -> bool:
@@ -65,98 +34,137 @@ def wait_of(rank: Rank, positions: Positions) -> Wait | None:
     if not rank.live or rank.suspended or rank.failure is not None:
         return None
     if (joining := rank.rendezvous) is not None:
-        return Wait(
-            joining.call,
-            Group(""),
-            joining.number,
-            joining.age_seconds,
-            joining.timeout_seconds,
-            address=joining.address,
-        )
+        times = joining.age_seconds, joining.timeout_seconds
+        return Wait(joining.call, Group(""), joining.number, *times, address=joining.address)
     if rank.returned and not any(group.runs_ahead for group in rank.groups):
         return None
     groups = {group.name: group for group in rank.groups}
     ops = _ops_of_frozen(rank, groups, positions) if rank.frozen else [op for op in rank.pending if op.group in groups]
-    ops = ops or _unmatched_receives(rank, groups, positions)
-    if not ops:
-        return None
+    ops = ops or _receives_still_open(rank, groups, positions)
     inside = next((op for op in ops if op.blocking), None)
-    elsewhere = inside is None and blocked_elsewhere(rank)
-    if elsewhere:  # a receive may well be posted long before it is needed
-        ops = [op for op in ops if op.op not in P2P]
-    elif inside is not None and not groups[inside.group].runs_ahead:  # on the host, calls wait for nothing else
+    elsewhere = inside is None and bool(ops) and blocked_elsewhere(rank)
+    if inside is None:
+        # A receive may be posted long before it is needed. On the host, only wait() is ever held up by one.
+        ops = [op for op in ops if op.op not in P2P or (groups[op.group].runs_ahead and not elsewhere)]
+    elif not groups[inside.group].runs_ahead:  # on the host, calls wait for nothing else
         ops = [inside] if inside.op in P2P else [op for op in ops if op.group == inside.group and op.op not in P2P]
-    elif rank.in_backward and not groups[ops[0].group].runs_ahead:
-        ops = [op for op in ops if op.op not in P2P] or ops
+    elif _sets_up_communicator(inside, groups[inside.group], positions):  # completions are not polled meanwhile
+        ops = [inside]
     if not ops:
         return None
     op, group = ops[0], groups[ops[0].group]
-    batch = [
-        other for other in ops if other.op in P2P and (other.group, other.age_seconds) == (op.group, op.age_seconds)
-    ]
-    return Wait(
-        op.op,
-        group,
-        op.position,
-        op.age_seconds,
-        op.timeout_seconds or group.timeout_seconds,
-        op.bytes,
-        tuple((other.op, other.peer) for other in batch) if op.op in P2P else (),
-        firm=inside is not None or (not elsewhere and _looks_like_waiting(rank, group)),
-    )
+    batch: Sequence[PendingOp] = ()
+    if op.op in P2P:
+        batch = [
+            each for each in ops if each.age_seconds == op.age_seconds and each.group == op.group and each.op in P2P
+        ]
+    firm = inside is not None or (not elsewhere and _looks_like_waiting(rank, group))
+    timeout = op.timeout_seconds or group.timeout_seconds
+    return Wait(op.op, group, op.position, op.age_seconds, timeout, op.bytes, batch, None, firm)
+
+
+def _sets_up_communicator(op: PendingOp, group: Group, positions: Positions) -> bool:
+    if op.op in P2P:
+        return op.position == 1 and not group.entered
+    return op.position == 1 and not (positions.entered[group.name, group.members] and positions.is_whole(group))
 
 
 def _looks_like_waiting(rank: Rank, group: Group) -> bool:
     blocked_on = thread.blocked_on if (thread := training_thread(rank)) else None
-    if rank.in_backward or blocked_on == "futex":
+    if rank.in_backward or rank.phase == "peers" or blocked_on == "futex":
         return True
     return group.runs_ahead and blocked_on != "sleep" and not (rank.process and rank.process.working)
 
 
 def _ops_of_frozen(rank: Rank, groups: Mapping[str, Group], positions: Positions) -> list[PendingOp]:
     """A frozen rank records no completions, so its peers' records say which of its ops are really open."""
-    ops = []
-    for op in rank.pending:
-        if op.op in P2P and op.group in groups and (op.blocking or groups[op.group].runs_ahead):
-            matched = positions.counterparts(rank, op.group, op.op, op.peer)
-            if matched is None or matched < op.position:
-                ops.append(op)
-    recorded = {(op.group, op.position): op for op in rank.pending if op.op not in P2P}
+    recorded = {(op.group, op.op if op.op in P2P else "", op.peer, op.position): op for op in rank.pending}
+    age = rank.heartbeat_age_seconds
+    ops = [op for op in rank.pending if op.blocking and op.op in P2P and op.group in groups]
+    doubtful = []
+    for answer, op in _last_transfers(rank, groups, positions):
+        # A small send is over once it is buffered, whatever the receiver does.
+        if answer == "open" or (answer == "absent" and op.op == "recv"):
+            ops.append(recorded.get((op.group, op.op, op.peer, op.position), op))
     for name, group in groups.items():
         key = name, group.members
-        position = max(positions.completed.get(key, 0), group.completed) + 1
-        known = recorded.get((name, position))
+        position = max(positions.completed[key], group.completed) + 1
+        known = recorded.get((name, "", None, position))
         could_wait = (group.runs_ahead and group.readable) or rank.in_backward or (known and known.blocking)
-        if position <= group.entered and could_wait:
-            ops.append(known or PendingOp("unknown", name, position, rank.heartbeat_age_seconds))
+        if position > group.entered or not could_wait:
+            continue
+        if (first_absent := max(positions.entered[key] + 1, position)) <= group.entered:
+            ops.append(recorded.get((name, "", None, first_absent)) or PendingOp("unknown", name, first_absent, age))
+        elif not group.runs_ahead or key in positions.witnessed:
+            doubtful.append(known or PendingOp("unknown", name, position, age))
+    return sorted(ops or doubtful, key=lambda op: -op.age_seconds)
 
-    def all_have_entered(op: PendingOp) -> bool:
-        return op.op not in P2P and positions.entered[op.group, groups[op.group].members] >= op.position
 
-    return sorted(ops, key=lambda op: (all_have_entered(op), -op.age_seconds))
-
-
-def _unmatched_receives(rank: Rank, groups: Mapping[str, Group], positions: Positions) -> list[PendingOp]:
-    """NCCL's status hides an open receive once a later op has completed. The sender's count does not."""
-    ops = []
+def _last_transfers(
+    rank: Rank, groups: Mapping[str, Group], positions: Positions
+) -> Iterator[tuple[Answer, PendingOp]]:
+    """For each link on a device and each direction, what the peer has done about the last op."""
     for link in rank.links:
-        if link.group in groups and groups[link.group].runs_ahead:
-            sent = positions.counterparts(rank, link.group, "recv", link.peer)
-            if sent is not None and link.received > sent:
-                ops.append(PendingOp("recv", link.group, sent + 1, rank.progress_age_seconds, link.peer))
-    return ops
+        if (group := groups.get(link.group)) is not None and group.runs_ahead:
+            for op, count in (("recv", link.received), ("send", link.sent)):
+                if count:
+                    answer, position = positions.answer(rank.rank, group, op, link.peer, count)
+                    yield answer, PendingOp(op, link.group, position, rank.progress_age_seconds, link.peer)
+
+
+def _receives_still_open(rank: Rank, groups: Mapping[str, Group], positions: Positions) -> list[PendingOp]:
+    """NCCL's status hides an open receive once a later op has completed. The sender's record does not."""
+    transfers = _last_transfers(rank, groups, positions)
+    return [op for answer, op in transfers if op.op == "recv" and answer in ("absent", "open") and not rank.left_group]
 
 
 def may_wait_unseen(rank: Rank, positions: Positions) -> bool:
     """For a rank with no known wait: it may have one all the same, so it must not be blamed."""
-    if rank.suspended or rank.failure is not None or rank.left_group or blocked_elsewhere(rank):
+    if rank.suspended or rank.failure is not None or blocked_elsewhere(rank):
         return False
-    for group in rank.groups:
-        if group.runs_ahead:
-            peers = [link.peer for link in rank.links if link.group == group.name]
-            if not group.readable and (group.entered or peers):
-                return True
-            out_of_order = len(peers) > 1 or (group.entered > 0 and len(peers) > 0)
-            if out_of_order and any(peer not in positions.ranks for peer in peers):
+    if not collectives_over(rank, positions):
+        return True
+    # A wait for a device spins, or blocks in the driver.
+    asleep = (thread := training_thread(rank)) is not None and thread.blocked_on == "sleep"
+    return not asleep and _hides_ops(rank, positions)
+
+
+def collectives_over(rank: Rank, positions: Positions) -> bool:
+    """All that it has launched on a device, sends and receives apart, is known to have completed."""
+    return all(
+        group.entered <= positions.completed[group.name, group.members]
+        if group.readable
+        else not group.entered and not any(link.group == group.name for link in rank.links)
+        for group in rank.groups
+        if group.runs_ahead
+    )
+
+
+def is_doubtful(rank: Rank, wait: Wait, positions: Positions) -> bool:
+    """The rank has this op open, but what really holds it up may be another op, or its own code."""
+    if not wait.group.runs_ahead or (rank.pending and rank.pending[0].blocking):
+        return False
+    spins = rank.process is not None and rank.process.state == "running"
+    return rank.frozen or _hides_ops(rank, positions) or (bool(wait.transfers) and not spins)
+
+
+def _hides_ops(rank: Rank, positions: Positions) -> bool:
+    groups = {group.name: group for group in rank.groups if group.runs_ahead}
+    peers = dict.fromkeys(groups, 0)
+    for link in rank.links:
+        if link.group in peers:
+            peers[link.group] += 1
+    if any(not group.readable and (group.entered or peers[name]) for name, group in groups.items()):
+        return True
+    stale = rank.frozen or rank.left_group
+    # Ops on one stream end in order. Each peer has a stream of its own, and collectives have another.
+    suspect = {name: group for name, group in groups.items() if stale or peers[name] + (group.entered > 0) > 1}
+    for link in rank.links:
+        if (group := suspect.get(link.group)) is None:
+            continue
+        for op, last in (("recv", link.received), ("send", link.sent)):
+            shown = (p.position for p in rank.pending if p.peer == link.peer and p.op == op and p.group == link.group)
+            last = last if stale else next(shown, last + 1) - 1  # the last that seems to be over
+            if last and positions.answer(rank.rank, group, op, link.peer, last)[0] != "over":
                 return True
     return False
