@@ -9,7 +9,7 @@ from time import monotonic
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from train_exporter.board.vocabulary import BARRIER, OPS, SEND
+from train_exporter.board.vocabulary import BARRIER, OPS, PEERS, SEND, STARTUP
 from train_exporter.probes.collectives.ledger import Ledger
 from train_exporter.probes.collectives.op import Op, payload
 from train_exporter.probes.compiling import uncompiled
@@ -70,6 +70,7 @@ def install(exporter: Exporter, torch: Any) -> None:
     wrap(group_type, "_start_coalescing", _opening_batch)
     wrap(group_type, "_end_coalescing", _launching_batch)
     _watch_captures(exporter, torch.cuda.CUDAGraph)
+    _watch_buffer_broadcasts(exporter, torch.distributed)
 
 
 def _recording_call(exporter: Exporter, original: Any, name: str, kind: int, data_index: int) -> Any:
@@ -182,6 +183,30 @@ def _launching_batch(exporter: Exporter, original: Any) -> Any:
     return end_coalescing
 
 
+def _watch_buffer_broadcasts(exporter: Exporter, distributed: Any) -> None:
+    """A DDP model with buffers waits for a late peer here, before its forward pass, and not in its all_reduce."""
+    broadcast = distributed._broadcast_coalesced
+
+    @uncompiled
+    @wraps(broadcast)
+    def _broadcast_coalesced(*args: Any, **kwargs: Any) -> Any:
+        recorder = exporter.recorder
+        if recorder is None or (ledger := recorder.ledger) is None:
+            return broadcast(*args, **kwargs)
+        entered = recorder.base != STARTUP and recorder.enter(PEERS, monotonic())
+        try:
+            return broadcast(*args, **kwargs)
+        finally:
+            now = monotonic()
+            if entered:
+                recorder.leave(now)
+            if ledger.by_work:
+                with exporter.guard("collectives"):
+                    ledger.sweep(now)
+
+    exporter.patches.replace(distributed, "_broadcast_coalesced", _broadcast_coalesced)
+
+
 def _watch_captures(exporter: Exporter, graph_type: Any) -> None:
     capture_begin, capture_end = graph_type.capture_begin, graph_type.capture_end
 
@@ -190,16 +215,23 @@ def _watch_captures(exporter: Exporter, graph_type: Any) -> None:
         if (recorder := exporter.recorder) is not None and recorder.ledger is not None:
             with exporter.guard("collectives"):
                 recorder.ledger.poller.capture_began()
-        return capture_begin(*args, **kwargs)
+        try:
+            return capture_begin(*args, **kwargs)
+        except BaseException:
+            capture_over()
+            raise
+
+    def capture_over() -> None:
+        if (recorder := exporter.recorder) is not None and recorder.ledger is not None:
+            with exporter.guard("collectives"):
+                recorder.ledger.poller.capture_ended()
 
     @wraps(capture_end)
     def end(*args: Any, **kwargs: Any) -> Any:
         try:
             return capture_end(*args, **kwargs)
         finally:
-            if (recorder := exporter.recorder) is not None and recorder.ledger is not None:
-                with exporter.guard("collectives"):
-                    recorder.ledger.poller.capture_ended()
+            capture_over()
 
     exporter.patches.replace(graph_type, "capture_begin", begin)
     exporter.patches.replace(graph_type, "capture_end", end)

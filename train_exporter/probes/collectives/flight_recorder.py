@@ -29,6 +29,8 @@ def _release(torch: Any) -> tuple[int, ...]:
 
 def switch_on(torch: Any, device_timing: bool) -> None:
     """Before the first group is made, which is when torch reads these. The user's own values stand."""
+    if not any(hasattr(torch._C._distributed_c10d, dump) for dump in _DUMPS.values()):
+        return  # it would record, at a cost for each op, what we cannot read
     if _release(torch) < (2, 11) and not any(name in os.environ for name in _SIZE_VARIABLES):
         os.environ[_SIZE_VARIABLES[_release(torch) < (2, 8)]] = "2000"
     if device_timing:
@@ -39,6 +41,11 @@ def has_status(torch: Any, backend: str) -> bool:
     default = "2000" if _release(torch) >= (2, 11) else "0"
     size = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), default)
     return size.strip() != "0" and hasattr(torch._C._distributed_c10d, _DUMPS[backend])
+
+
+def numbers_transfers(torch: Any) -> bool:
+    """Older releases count a batch of sends and receives as a collective, so their status is not relied on for any."""
+    return _release(torch) >= (2, 6)
 
 
 def status(torch: Any, backend: str) -> dict[str, tuple[int, int]]:
@@ -61,6 +68,4 @@ def _dump(torch: Any, backend: str, entries: bool) -> Any:
 
 def op_name(entry: dict[str, Any]) -> str:
     title = entry["profiling_name"].partition(":")[2].replace("_", "").lower()
-    if title == "coalesced" and entry.get("is_p2p"):
-        return "send"
     return next((name for mark, name in _OP_NAMES if mark in title), "unknown")

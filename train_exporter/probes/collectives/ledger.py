@@ -173,8 +173,9 @@ class Ledger:
         self.poller.settle(monotonic())
         self.channels.remove(None if group is None else id(group))
         for op in list(self.pending):
-            if op.channel.backend is None:
-                self.drop(op)
+            # NCCL finishes what it has launched before it goes. The position stays open, as that may never happen.
+            if op.channel.backend is None and self.drop(op) and op.launched and op.channel.runs_ahead:
+                self.count(op.channel, op.kind, 0, op.size, op.began, monotonic())
         self.sampler.forget_released()
         self.board.write(PENDING, [])
 

@@ -10,8 +10,7 @@ from train_exporter.board.layout import GROUP_COMPLETED, GROUP_ENTERED, GROUP_RE
 from train_exporter.board.vocabulary import OPS, SEND
 from train_exporter.probes.collectives import flight_recorder
 from train_exporter.probes.collectives.channels import Channel
-from train_exporter.probes.collectives.device_timing import DeviceTimer
-from train_exporter.probes.collectives.op import Op
+from train_exporter.probes.collectives.nccl_status import NcclStatus
 
 if TYPE_CHECKING:
     from train_exporter.probes.collectives.ledger import Ledger
@@ -27,12 +26,11 @@ Shown = tuple[float, int, int, int, int, int]  # since, op, group slot, position
 class Poller:
     def __init__(self, exporter: Exporter, ledger: Ledger) -> None:
         self._torch, self._ledger, self._slots = exporter.torch, ledger, ledger.slots
-        self._timer = DeviceTimer(exporter.torch, ledger.board) if exporter.settings.device_timing else None
+        self._nccl = NcclStatus(exporter, ledger)
         self._shown: list[Shown] = []
         self._timeouts_at = 0.0
         self._unseen: dict[Channel, Shown] = {}  # the oldest unfinished op that no hook saw
         self._gloo_status: object = None
-        self._nccl_status: dict[str, tuple[int, int]] = {}
         self._before_capture: dict[Channel, tuple[int, int]] | None = None
 
     def poll(self, now: float) -> None:
@@ -40,7 +38,8 @@ class Poller:
         channels = self._channels()
         if not ledger.sampler.timing:
             self._follow_counters(channels, now)
-        self.settle(now)
+        ledger.sweep(now)
+        self._settle_devices(now)
         if ledger.sampler.timing:
             self._unseen.clear()
         else:
@@ -52,9 +51,9 @@ class Poller:
         self._publish()
 
     def settle(self, now: float) -> None:
+        """Before a group is destroyed."""
         self._ledger.sweep(now)
-        if self._before_capture is None:
-            self._settle_device([channel for channel in self._channels() if channel.recorder_id is not None], now)
+        self._settle_devices(now, last_time=True)
 
     def _channels(self) -> list[Channel]:
         return [channel for channel in self._ledger.channels.on_board if channel and channel.backend is not None]
@@ -68,44 +67,30 @@ class Poller:
                     self._slots[PROGRESS_AT] = max(self._slots[PROGRESS_AT], now - 0.1)
             channel.polled = sequence
 
-    def _settle_device(self, channels: list[Channel], now: float) -> None:
-        # The recorder adds a group to its map at the group's first op, under no lock that a dump takes.
-        if not channels or any(channel.calls and channel.recorder_id not in self._nccl_status for channel in channels):
+    def _settle_devices(self, now: float, last_time: bool = False) -> None:
+        channels = [channel for channel in self._channels() if channel.runs_ahead]
+        if not channels or self._before_capture is not None:
             return
-        # Taken before the status, so that the status covers all of them.
-        launched: dict[Channel, list[Op]] = {channel: [] for channel in channels}
-        for op in list(self._ledger.pending):
-            if op.launched and op.channel in launched:
-                launched[op.channel].append(op)
         sequences = {channel: channel.sequence() for channel in channels}
-        status = flight_recorder.status(self._torch, "nccl")
-        for channel, ops in launched.items():
-            numbers = status.get(channel.recorder_id or "")
-            if numbers is None and ops:  # the recorder was off when torch first read its setting
-                channel.recorder_id = None
-            for op in ops if numbers is None or not channel.readable else _completed(channel, ops, *numbers):
-                self._ledger.finish(op, now)
-            # Collectives and send/recv are numbered apart but share the status, so equal numbers may hide a wait.
-            ambiguous = 0 < channel.p2p_sequence == sequences[channel]
-            self._slots[channel.base + GROUP_READABLE] = channel.readable and not ambiguous
-            if channel.readable and not self._ledger.sampler.timing:
-                self._find_unseen_on_device(channel, sequences[channel], numbers or (0, 0), now)
-        moving = any(numbers[1] != self._nccl_status.get(uid, (0, -1))[1] for uid, numbers in status.items())
-        self._nccl_status = status
-        if self._timer is not None and moving:  # a dump may block for as long as the device is wedged
-            self._timer.poll(now)
+        read = self._nccl.settle(channels, now, last_time)
+        for channel in channels:
+            if not channel.readable:
+                self._unseen.pop(channel, None)
+            elif read and not self._ledger.sampler.timing:
+                self._find_unseen_on_device(channel, sequences[channel], self._nccl.numbers(channel), now)
 
     def _find_unseen_on_device(self, channel: Channel, sequence: int, numbers: tuple[int, int], now: float) -> None:
         enqueued, completed = numbers
         if channel.p2p_sequence:
-            completed = sequence if enqueued == completed else channel.completed + channel.offset
+            completed = sequence if enqueued == completed and not channel.calls else channel.completed + channel.offset
         position = min(max(completed, 0), sequence) - channel.offset
         if position > channel.completed:
             self._slots[channel.base + GROUP_COMPLETED] = channel.completed = position
             if not channel.background:
                 self._slots[PROGRESS_AT] = now
         position = channel.completed + 1
-        known = any(op.channel is channel and op.position == position for op in list(self._ledger.pending))
+        ops = list(self._ledger.pending)
+        known = any(op.channel is channel and op.position == position and op.kind < SEND for op in ops)
         if known or position > sequence - channel.offset:
             self._unseen.pop(channel, None)
         elif channel not in self._unseen or self._unseen[channel][3] != position:
@@ -160,15 +145,3 @@ class Poller:
             if channel.runs_ahead and numbers != (channel.sequence(), channel.p2p_sequence):
                 channel.graphed = True
                 self._slots[channel.base + GROUP_READABLE] = 0
-
-
-def _completed(channel: Channel, ops: list[Op], enqueued: int, completed: int) -> list[Op]:
-    """Those of a NCCL channel's launched ops, oldest first, that its status shows to be over."""
-    if not channel.p2p_sequence:
-        return [op for op in ops if op.sequence <= completed]
-    if enqueued == completed:
-        return ops
-    last = next((op for op in ops if op.sequence == completed), None)
-    if last is None:
-        return []
-    return [op for op in ops if (op.kind >= SEND) == (last.kind >= SEND) and op.sequence <= completed]
