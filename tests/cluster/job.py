@@ -1,0 +1,35 @@
+"""Starts train.py on two nodes: ranks 0-1 on the first, and 2-3 on the second."""
+
+from pathlib import Path
+
+from train_exporter.settings import DEFAULT_PORT
+
+
+def targets(nodes):
+    return [f"{node.address}:{DEFAULT_PORT}" for node in nodes]
+
+
+def start_job(launch, nodes, stack, **settings):
+    """Returns each node's `Job` once Prometheus sees them all step and has found Alertmanager.
+
+    No name or address is given: the nodes must agree on the one, and be reachable without the other.
+    """
+    group = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": nodes[0].address, "MASTER_PORT": "29500"}
+    parts = [
+        launch(
+            Path(__file__).with_name("train.py"),
+            ranks=0,
+            prefix=node.prefix,
+            env={**group, "NODE_RANK": str(number), "GLOO_SOCKET_IFNAME": "eth0"},
+            host=node.address,
+            port=DEFAULT_PORT,
+            listen=None,
+            **settings,
+        )
+        for number, node in enumerate(nodes)
+    ]
+    for part in parts:
+        part.steps_reach(5)
+    parts[0].until(lambda: stack.value("count(train_steps_total > 0) and on () train_job:whole:info") == 4)
+    parts[0].until(lambda: stack.api("alertmanagers")["activeAlertmanagers"])
+    return parts
