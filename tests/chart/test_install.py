@@ -9,6 +9,8 @@ import yaml
 from tests.chart import examples
 from tests.support.kubernetes import CHART, OPERATOR_KINDS, ROOT, run
 
+pytestmark = pytest.mark.xdist_group("api server")
+
 KINDS = ",".join([*OPERATOR_KINDS, "ConfigMap"])
 OURS = "--selector=app.kubernetes.io/name=train-exporter"
 

@@ -1,0 +1,1 @@
+"""The source of ../dashboards/*.json. `python -m grafana.source` writes them."""

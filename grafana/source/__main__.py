@@ -1,0 +1,4 @@
+from grafana.source.files import FOLDER, generate
+
+for name, text in generate().items():
+    (FOLDER / name).write_text(text)

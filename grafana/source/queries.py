@@ -1,0 +1,89 @@
+"""PromQL that several dashboards share. `scope` is the matchers that choose the jobs or the rank.
+
+A rank can have two series at once, when it is scraped twice or has moved to a new pod. So every sum is over a max.
+"""
+
+from grafana.source.panels import State
+
+FLEET = 'namespace=~"$namespace"'
+JOB = FLEET + ",train_job=${train_job:doublequote}"  # Grafana's default escaping mangles quotes in a name
+RANK = JOB + ',rank="$rank"'
+EACH_JOB = "namespace, train_job"
+
+SLOWDOWN = 'reason=~"hw_slowdown|sw_thermal|hw_thermal|hw_power_brake"'
+PHASE_COLORS = {"compute": "green", "input": "orange", "peers": "yellow", "checkpoint": "purple", "startup": "blue"}
+
+
+def rate(counter: str, scope: str, by: str = "rank") -> str:
+    return f"max by ({by}) (rate({counter}{{{scope}}}[$__rate_interval]))"
+
+
+def mean(histogram: str, scope: str, by: str) -> str:
+    """Absent while nothing is observed."""
+    total, count = (f"rate({histogram}_{part}{{{scope}}}[$__rate_interval])" for part in ("sum", "count"))
+    return f"sum by ({by}) ({total}) / (sum by ({by}) ({count}) > 0)"
+
+
+def step_rate(scope: str) -> str:
+    return f"min by ({EACH_JOB}) ({rate('train_steps_total', scope, EACH_JOB + ', rank')})"
+
+
+def world_size(scope: str) -> str:
+    return f"max by ({EACH_JOB}) (train_watcher_world_size{{{scope}}})"
+
+
+def goodput(scope: str) -> str:
+    productive = f'sum by ({EACH_JOB}) (train_goodput_seconds_total{{{scope},category="productive"}})'
+    return f"{productive} / (sum by ({EACH_JOB}) (train_goodput_seconds_total{{{scope}}}) > 0)"
+
+
+def job_states(scope: str) -> list[State]:
+    def incident(kind: str) -> str:
+        return f'train_incident_seconds{{{scope},kind="{kind}"}}'
+
+    def ranks(status: str) -> str:
+        return f'train_watcher_ranks{{{scope},status=~"{status}"}} > 0'
+
+    halted = f"{ranks('overdue|stalled')} unless on ({EACH_JOB}) {ranks('moving')}"
+    return [
+        State("Rank dead", "dark-red", incident("dead")),
+        State("Stalled", "red", f"{incident('stall')} or {halted}"),
+        State("Near timeout", "orange", incident("near_timeout")),
+        State("Slow", "yellow", incident("slow")),
+        State("Ranks unseen", "purple", f"train_job:unseen_ranks:sum{{{scope}}} and on ({EACH_JOB}) {ranks('moving')}"),
+        State("Running", "green", f"train_watcher_step_age_seconds{{{scope}}}"),
+        State("Starting or finishing", "blue", ranks("moving")),
+        State("Ended", "gray", f"train_job:settled:info{{{scope}}}"),
+        State("Down", "dark-orange", f"train_job:world_size:last{{{scope}}}"),
+    ]
+
+
+def rank_states(scope: str) -> list[State]:
+    def state(name: str) -> str:
+        return f'train_rank_state{{{scope},state=~"{name}"}}'
+
+    overdue = f"train_progress_age_seconds{{{scope}}} > train_stall_limit_seconds{{{scope}}}"
+    return [
+        State("Blamed", "red", f"train_culprit_info{{{scope}}}"),
+        State("Ended", "gray", state("finished|cancelled")),
+        State("Failed or gone", "dark-red", f"{state('failed')} or train_rank_up{{{scope}}} == 0"),
+        State("Waiting for peers", "yellow", f"train_collective_waiting_seconds{{{scope}}} >= 5"),
+        State("Overdue", "orange", overdue),
+        State("Starting or finishing", "blue", state("starting|finishing")),
+        State("Running", "green", state("running")),
+    ]
+
+
+def verdict(scope: str) -> str:
+    """Who is blamed and for how long, in the page's order: a culprit, else a silent node, else a bare cause."""
+    watcher, finding = f"{EACH_JOB}, instance", f"{EACH_JOB}, rank, host, kind, cause, where"
+    lasted = f"train_incident_seconds{{{scope}}}"
+    held = f"train_culprit_info{{{scope}}} * on ({watcher}) group_left () max by ({watcher}) ({lasted})"
+    remembered = f"time() - train_rank:blamed:timestamp{{{scope}}}"
+    silent = f'label_replace(time() - train_watcher:silent:timestamp{{{scope}}}, "cause", "silent", "", "")'
+    return (
+        f"max by ({finding}) ({held})\n"
+        f"or on ({EACH_JOB}, rank) max by ({finding}) ({remembered})\n"
+        f'or on ({EACH_JOB}) max by ({finding}) (label_replace({silent}, "rank", "$1", "ranks", "(.*)"))\n'
+        f"or on ({EACH_JOB}) max by ({EACH_JOB}, kind, cause) ({lasted})"
+    )

@@ -1,0 +1,168 @@
+"""One rank in detail."""
+
+from typing import Any
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from grafana.source.frame import frame, job_variable, label_variable, with_rows
+from grafana.source.panels import NOT_COMPACT, Column, first_state, graph, listing, stacked, timeline
+from grafana.source.queries import JOB, PHASE_COLORS, RANK, mean, rank_states, rate
+
+
+def _gauge(name: str, by: str = "rank") -> str:
+    return f"max by ({by}) ({name}{{{RANK}}})"
+
+
+def _of_host(name: str) -> str:
+    return f"max by (host) ({name}{{{JOB}}}) and on (host) train_rank_info{{{RANK}}}"
+
+
+def _detail(title: str, description: str, unit: str, queries: dict[str, str]) -> Any:
+    return graph(title, f"{description} {NOT_COMPACT}", unit, queries)
+
+
+def _overview() -> list[Any]:
+    states = rank_states(RANK)
+    facts, finding = ["host", "local_rank", "torch_version"], ["kind", "cause", "where"]
+    steps = rate("train_steps_total", JOB)
+    return [
+        listing("Rank", "Where it runs.", facts, [Column("", "none", _gauge("train_rank_info", ", ".join(facts)))])
+        .span(10)
+        .height(4),
+        listing(
+            "Blamed for",
+            "Empty unless this rank is a culprit now.",
+            finding,
+            [Column("", "none", _gauge("train_culprit_info", ", ".join(finding)))],
+        )
+        .span(14)
+        .height(4),
+        timeline("State", "A gap is a missed scrape.", states, {"rank {{rank}}": first_state(states, "rank")}).height(
+            4
+        ),
+        graph(
+            "Step rate",
+            "Steps a second.",
+            "short",
+            {"this rank": rate("train_steps_total", RANK), "median": f"quantile(0.5, {steps})"},
+        ),
+        graph(
+            "Time without progress",
+            "The rank is overdue above its limit. The heartbeat ages while it is suspended or one call holds the GIL.",
+            "s",
+            {
+                "since progress": _gauge("train_progress_age_seconds"),
+                "since heartbeat": _gauge("train_heartbeat_age_seconds"),
+                "limit": _gauge("train_stall_limit_seconds"),
+            },
+        ),
+        stacked(
+            "Time by phase",
+            "Share of wall time. Compact mode keeps input, compute, peers and other.",
+            "percentunit",
+            {"{{phase}}": rate("train_phase_seconds_total", RANK, "phase")},
+            PHASE_COLORS,
+        ),
+    ]
+
+
+def _steps() -> list[Any]:
+    waits = _gauge("train_collective_waiting_seconds", "group, op")
+    return [
+        _detail(
+            "Step and batch time",
+            "Means of the steps that ended and the batches that arrived.",
+            "s",
+            {
+                "step": mean("train_step_duration_seconds", RANK, "rank"),
+                "wait for a batch": mean("train_dataloader_wait_seconds", RANK, "rank"),
+            },
+        ),
+        _detail(
+            "Collective time",
+            "Mean duration, waiting for peers included. On NCCL the host clock is coarse.",
+            "s",
+            {"{{op}} ({{clock}})": mean("train_collective_duration_seconds", RANK, "op, clock")},
+        ),
+        graph(
+            "Unfinished collectives",
+            "Age of each group's oldest unfinished op. Compact mode keeps the oldest, once it has lasted 5 s.",
+            "s",
+            {"group {{group}} {{op}}": waits},
+        ),
+    ]
+
+
+def _gpu() -> list[Any]:
+    def pair(now: str, limit: str) -> dict[str, str]:
+        return {"now": _gauge(now), "limit": _gauge(limit)}
+
+    return [
+        graph(
+            "Throttle reasons",
+            "Share of time for which each held the clocks down. Compact mode keeps thermal and hardware slowdowns.",
+            "percentunit",
+            {"{{reason}}": rate("train_gpu_throttle_seconds_total", RANK, "reason")},
+        ),
+        _detail(
+            "SM clock",
+            "Against the highest.",
+            "hertz",
+            pair("train_gpu_sm_clock_hertz", "train_gpu_max_sm_clock_hertz"),
+        ),
+        _detail(
+            "Power",
+            "A low clock at the cap is normal. Far below the cap it is a fault.",
+            "watt",
+            pair("train_gpu_power_watts", "train_gpu_power_limit_watts"),
+        ),
+        _detail(
+            "Utilization",
+            "Share of time in which a kernel ran.",
+            "percentunit",
+            {"{{gpu}}": _gauge("train_gpu_utilization_ratio", "gpu")},
+        ),
+        _detail("Temperature", "Of the die.", "celsius", {"{{gpu}}": _gauge("train_gpu_temperature_celsius", "gpu")}),
+        _detail(
+            "GPU memory",
+            "In use by any process.",
+            "bytes",
+            pair("train_gpu_memory_used_bytes", "train_gpu_memory_total_bytes"),
+        ),
+    ]
+
+
+def _host() -> list[Any]:
+    return [
+        _detail(
+            "CPU",
+            "Cores that the rank and its loader workers use, and may use.",
+            "short",
+            {
+                "{{role}}": rate("train_process_cpu_seconds_total", RANK, "role"),
+                "{{role}} allowed": _gauge("train_process_allowed_cores", "role"),
+                "garbage collection": rate("train_gc_seconds_total", RANK),
+            },
+        ),
+        _detail(
+            "Memory",
+            "Resident memory. Pages that workers share count once for each.",
+            "bytes",
+            {"{{role}}": _gauge("train_process_resident_memory_bytes", "role")},
+        ),
+        _detail(
+            "Room on the node",
+            "Loader workers fail when either runs out.",
+            "bytes",
+            {
+                "memory": _of_host("train_node_memory_available_bytes"),
+                "/dev/shm": _of_host("train_node_shm_free_bytes"),
+            },
+        ),
+    ]
+
+
+def build() -> Dashboard:
+    dashboard = frame("rank", "One rank of a training job, with its GPU and processes.").with_variable(job_variable())
+    dashboard.with_variable(label_variable("rank", "Rank", f"train_rank_info{{{JOB}}}"))
+    return with_rows(dashboard, {"Overview": _overview(), "Steps": _steps(), "GPU": _gpu(), "Processes": _host()})
