@@ -54,7 +54,7 @@ class Process:
     run_queue_seconds: float | None = None  # its main thread was ready, but had no core
     memory_bytes: int | None = None  # resident
     cores: tuple[int, ...] = ()  # those it may run on
-    read_bytes: int | None = None  # through read and write calls, pipes and sockets included
+    read_bytes: int | None = None  # through read and write calls, pipes included
     written_bytes: int | None = None
     working: bool = False  # lately moved real amounts of bytes, or computed
     threads: tuple[Thread, ...] = ()  # taken only when something looks wrong

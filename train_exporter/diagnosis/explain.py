@@ -12,22 +12,10 @@ from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.slowness import advice_for_healthy
 from train_exporter.diagnosis.verdict import Suspect, Verdict, Waiters
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread, where_stopped, worker_frame
-from train_exporter.diagnosis.wording import capitalised, duration, name_hosts, name_ranks, place
+from train_exporter.diagnosis.wording import BLOCKERS, capitalised, duration, name_hosts, name_ranks, place
 from train_exporter.snapshot import Frame, Node, Process, Rank, Snapshot, Thread
 
 _MOST_WAITER_LINES = 3
-_BLOCKED = {
-    "lock": "blocked on a lock or queue",
-    "futex": "blocked in native code",
-    "pipe": "blocked on a pipe",
-    "socket": "blocked on a socket",
-    "disk": "blocked on storage",
-    "file_lock": "blocked on a file lock",
-    "sleep": "sleeping",
-    "child": "waiting for a child process",
-    "terminal": "blocked on the terminal",
-    "poll": "waiting for an event",
-}
 
 
 def explain(graph: WaitGraph, finding: Finding) -> Verdict:
@@ -181,7 +169,7 @@ def _activity(process: Process, thread: Thread | None) -> str:
     if process.working:
         return "working"
     return (
-        _BLOCKED[thread.blocked_on]
+        BLOCKERS[thread.blocked_on]
         if thread and thread.blocked_on
         else "running"
         if process.state == "running"

@@ -6,6 +6,19 @@ from collections.abc import Iterable, Sequence
 
 from train_exporter.snapshot import Frame
 
+BLOCKERS: dict[str, str] = {
+    "lock": "blocked on a lock or queue",
+    "futex": "blocked in native code",
+    "pipe": "blocked on a pipe",
+    "socket": "blocked on a socket",
+    "disk": "blocked on storage",
+    "file_lock": "blocked on a file lock",
+    "sleep": "sleeping",
+    "child": "waiting for a child process",
+    "terminal": "blocked on the terminal",
+    "poll": "waiting for an event",
+}
+
 
 def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
     """Such as "0, 2-7", cut short after `most` ranges."""

@@ -6,22 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.diagnosis.wording import name_ranks, rank_ranges
+from train_exporter.diagnosis.wording import BLOCKERS, name_ranks, rank_ranges
 from train_exporter.snapshot import Blocker, Frame, Process, Rank, Snapshot, Thread
 
 _OURS = "/train_exporter/"
-_BLOCKERS = {
-    "lock": "blocked on a lock or queue",
-    "futex": "blocked in native code",
-    "pipe": "blocked on a pipe",
-    "socket": "blocked on a socket",
-    "disk": "blocked on storage",
-    "file_lock": "blocked on a file lock",
-    "sleep": "sleeping",
-    "child": "waiting for a child process",
-    "terminal": "blocked on the terminal",
-    "poll": "waiting for an event",
-}
 
 
 @dataclass(slots=True)
@@ -50,7 +38,7 @@ class MergedStack:
             who += f", thread {self.name}"
         elif not self.in_worker:
             who += ", training thread"
-        states = [_BLOCKERS.get(self.blocked_on, self.blocked_on)] if self.blocked_on else []
+        states = [BLOCKERS.get(self.blocked_on, self.blocked_on)] if self.blocked_on else []
         states += ["holds the GIL"] * self.holds_gil
         return f"{who}: {', '.join(states)}" if states else who
 

@@ -54,3 +54,14 @@ def install(exporter: Exporter, torch: Any) -> None:
                     recorder.board.add_event(EVENT_BACKWARD, began, now)
 
     exporter.patches.replace_everywhere(torch.autograd.graph, "_engine_run_backward", _engine_run_backward)
+    exporter.sees_backward = True
+    replay_graph = torch.cuda.CUDAGraph.replay
+
+    @uncompiled
+    @wraps(replay_graph)
+    def replay(*args: Any, **kwargs: Any) -> Any:  # a captured pass runs no other Python
+        if (recorder := exporter.recorder) is not None:
+            recorder.slots[PROGRESS_AT] = recorder.worked = monotonic()
+        return replay_graph(*args, **kwargs)
+
+    exporter.patches.replace(torch.cuda.CUDAGraph, "replay", replay)

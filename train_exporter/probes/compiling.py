@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from inspect import CO_NESTED
 from time import monotonic
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,21 +27,27 @@ def uncompiled(hook: Hook) -> Hook:
 def install(exporter: Exporter, torch: Any) -> None:
     def watch(dynamo: Any) -> None:
         with exporter.guard("compile"):
-            _skip_our_frames(dynamo.eval_frame.skip_code)
+            _skip_our_frames(dynamo.eval_frame, torch._C._dynamo.eval_frame)
         with exporter.guard("compile"):
             _time_compiles(exporter, dynamo.callback_handler)
 
     exporter.patches.after_import("torch._dynamo", watch)
 
 
-def _skip_our_frames(skip_code: Callable[[CodeType], None]) -> None:
+def _skip_our_frames(eval_frame: Any, native: Any) -> None:
     """Else dynamo compiles each hook that runs between two graphs. Marking the code costs nothing per call."""
     import train_exporter.probes.manual  # noqa: F401
 
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "train_exporter":
             for code in _code_in(module, name):
-                skip_code(code)
+                # Our wrappers, which are closures, and `watch` call the user's code, which must compile as before.
+                wraps_user = code.co_flags & CO_NESTED or name.endswith((".manual", ".patching"))
+                if wraps_user or not hasattr(native, "set_code_exec_strategy"):  # since torch 2.7
+                    eval_frame.skip_code(code)
+                else:
+                    skip = native._FrameAction.SKIP
+                    native.set_code_exec_strategy(code, native._FrameExecStrategy(skip, skip))
 
 
 def _code_in(value: object, module: str) -> Iterator[CodeType]:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from functools import cache
 from time import monotonic
 from traceback import walk_tb
 from types import FrameType
@@ -60,23 +61,27 @@ def install(exporter: Exporter, recorder: Recorder) -> None:
         previous_hook(kind, error, traceback)
 
     exporter.patches.replace(sys, "excepthook", excepthook)
-    global _current
-    if _current is None:
-        # Unlike atexit, this runs before Python waits for non-daemon threads, which may never end.
-        threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
-    _current = exporter
+    _call_when_main_thread_ends()
+    _watching.append(exporter)
+    exporter.patches.on_undo(_watching.clear)
 
 
-_current: Exporter | None = None
+_watching: list[Exporter] = []
+
+
+@cache  # such a call cannot be taken back, so it is made once
+def _call_when_main_thread_ends() -> None:
+    # Unlike atexit, this runs before Python waits for non-daemon threads, which may never end.
+    threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
 
 
 def _main_thread_ended() -> None:
-    if _current is None or (recorder := _current.recorder) is None:
+    if not _watching or (recorder := _watching[-1].recorder) is None:
         return
     trainer = next((thread for thread in threading.enumerate() if thread.ident == recorder.thread), None)
     if trainer is None or trainer.daemon or trainer is threading.current_thread():
         at_prompt = hasattr(sys, "ps1")
-        _current.returned(None if at_prompt else getattr(sys, "last_value", None))
+        _watching[-1].returned(None if at_prompt else getattr(sys, "last_value", None))
 
 
 def _watch_prompt(exporter: Exporter, recorder: Recorder) -> bool:

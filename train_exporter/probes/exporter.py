@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import resource
 import sys
 import threading
 import weakref
@@ -26,6 +27,7 @@ from train_exporter.settings import Settings, load, misspelt_variables
 from train_exporter.sockets import RUN_VARIABLE
 from train_exporter.terminal import warn
 
+_SPARE_DESCRIPTORS = 32
 _TORCH_PROBES = (
     ("compile", compiling.install),
     ("steps", steps.install),
@@ -36,6 +38,13 @@ _TORCH_PROBES = (
     ("checkpoints", checkpoints.install),
 )
 _TRACE_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
+
+
+def _check_spare_descriptors() -> None:
+    """We keep three open, which a process near its limit may need itself."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < 1 << 16 and limit - len(os.listdir("/proc/self/fd")) < _SPARE_DESCRIPTORS:
+        raise OSError(f"this process is near its limit of {limit} open files, so the exporter stays off")
 
 
 class Exporter:
@@ -53,6 +62,7 @@ class Exporter:
         self.settings = Settings()
         self.torch: Any = None
         self.work_before_activation = 0.0
+        self.sees_backward = False
         self.tracing = any(os.environ.get(name) for name in _TRACE_VARIABLES)
         self._initial_environ, self._given, self._serve_on_thread = initial_environ, given, serve_on_thread
         self._started_at = endings.process_start()
@@ -84,6 +94,7 @@ class Exporter:
         return self.recorder
 
     def _become_rank(self) -> None:
+        _check_spare_descriptors()
         self.settings, problems = load(os.environ, self._given)
         if RUN_VARIABLE not in os.environ:  # `run` has pointed them out
             problems += misspelt_variables(os.environ)

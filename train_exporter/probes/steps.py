@@ -46,6 +46,8 @@ class _StepCounter:
         slots[PROGRESS_AT] = now = monotonic()
         if recorder.tracing and self._began and not recorder.backward_depth:
             recorder.board.add_event(EVENT_OPTIMIZER, self._began, now)
+        if not self._exporter.sees_backward:  # then each call must be taken to follow some work
+            recorder.worked = now
         if not recorder.worked or recorder.manual_steps or slots[COMPILING]:
             return
         if (optimizer is self._leader() and recorder is self._recorder) or self._takes_over(recorder, optimizer, now):

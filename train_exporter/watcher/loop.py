@@ -19,6 +19,7 @@ from train_exporter.terminal import printable
 from train_exporter.watcher import exits
 from train_exporter.watcher.console import Console
 from train_exporter.watcher.member import Member
+from train_exporter.watcher.ports import PORT_REQUEST
 from train_exporter.watcher.session import Session
 
 TICK_SECONDS, ALERT_TICK_SECONDS = 1.0, 0.4
@@ -211,18 +212,16 @@ class Watcher:
     def _port_wanted(self) -> None:
         while self._sign is not None and (asker := sockets.accept(self._sign)) is not None:
             with asker, suppress(OSError):
-                self._guarded(self._note_exits)
-                if (
-                    self.session is not None
-                    and not self._pidfds
-                    and not self._may_restart(self.session)
-                    and not self._ending_runs
-                ):
+                asker.settimeout(0.1)
+                if asker.recv(16) != PORT_REQUEST or self.session is None:  # a command that looks for watchers
+                    continue
+                self._note_exits()
+                if not (self._pidfds or self._ending_runs or self._may_restart(self.session)):
                     self.tick()
                     self.session.endpoint.close()
                     self._sign.close()
                     self._sign, self.done = None, True
-                    asker.send(b"yours")
+                    asker.send(PORT_REQUEST)
 
     def close(self, flush_seconds: float) -> None:
         self.listener.close()

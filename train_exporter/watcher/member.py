@@ -65,16 +65,16 @@ class Member:
         pending = self._pending(values, groups, now)
         until = now if self.ended_at is None else self.ended_at
         phase = min(int(values[layout.PHASE]), len(names) - 1)
-        # DDP's reducer waits in C++, where no hook marks it.
-        reducing = values[layout.IN_BACKWARD] and any(
-            op.age_seconds > 1 and not group.runs_ahead
-            for op in pending
-            for group in groups.values()
-            if group.name == op.group
-        )
-        phase = PEERS if reducing else phase
         totals = values[layout.PHASE_SECONDS : layout.PHASE_SECONDS + len(names)]
-        totals[phase] += max(until - values[layout.PHASE_SINCE], 0.0)
+        running_seconds = max(until - values[layout.PHASE_SINCE], 0.0)
+        totals[phase] += running_seconds
+        # DDP's reducer waits in C++, where no hook marks it.
+        on_host = {group.name for group in groups.values() if not group.runs_ahead}
+        reducing_seconds = min((op.age_seconds for op in pending if op.group in on_host and op.peer is None), default=0)
+        if values[layout.IN_BACKWARD] and reducing_seconds > 1 and self.ended_at is None:
+            totals[phase] -= min(reducing_seconds, running_seconds)
+            totals[PEERS] += min(reducing_seconds, running_seconds)
+            phase = PEERS
         declared, left_at = int(values[layout.DECLARED_PHASE]), values[layout.LEFT_GROUP_AT]
         joining = self.board.read(layout.RENDEZVOUS) or {}
         idle = bool(values[layout.IDLE])

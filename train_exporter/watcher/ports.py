@@ -6,7 +6,6 @@ import errno
 import os
 import re
 import socket
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -16,6 +15,7 @@ from train_exporter.launch import Launch
 from train_exporter.settings import DEFAULT_PORT, Settings, parse_address
 from train_exporter.watcher.health import Health
 
+PORT_REQUEST = b"port"  # sent back if it is granted
 _PORTS_TRIED = 200
 _RETRY_SECONDS = 1.0
 
@@ -28,8 +28,16 @@ def local_endpoints() -> list[tuple[str, int]]:
     """The host and port of each of this user's watchers. Each announces its own in the name of an abstract socket."""
     with suppress(OSError), open("/proc/net/unix", errors="replace") as table:
         names = re.findall(rf" @{re.escape(sockets.full_name('port'))}/(\d+)/(\S*)$", table.read(), re.MULTILINE)
-        return sorted({("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, int(port)) for port, host in names})
+        ours = ((port, host) for port, host in set(names) if _is_ours(f"port/{port}/{host}"))
+        return sorted(("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, int(port)) for port, host in ours)
     return []
+
+
+def _is_ours(name: str) -> bool:
+    """Any user can bind any abstract name."""
+    with suppress(OSError), sockets.connect(name):
+        return True
+    return False
 
 
 class Port:
@@ -79,8 +87,8 @@ class Port:
         """A watcher whose job is over gives its port up, or each new run would move away from Prometheus."""
         for host in dict.fromkeys((self.host[:50], "", "127.0.0.1")):
             with suppress(OSError), sockets.connect(f"port/{port}/{host}") as holder:
-                holder.settimeout(0.3)
-                if holder.recv(16) == b"yours":
-                    time.sleep(0.02)
+                holder.settimeout(2.0)
+                holder.send(PORT_REQUEST, socket.MSG_NOSIGNAL)
+                if holder.recv(16) == PORT_REQUEST:
                     return True
         return False

@@ -38,7 +38,7 @@ class Responder:
             self._notifier = Notifier(settings.notify, health)
         self._saved: tuple[object, ...] = ()
         self._saved_at = 0.0
-        self._detailed = Snapshot(job.name)  # as last saved
+        self._last_saved: Incident | None = None
         self._printed: tuple[object, ...] = ()
         self._abort_by: float | None = None
         self._aborted = self._over = self._advised = False
@@ -80,8 +80,8 @@ class Responder:
         content = (incident.detected_at, story(incident.verdict), incident.verdict.suspects, stacks)
         if content != self._saved or now - self._saved_at > _RESAVE_SECONDS:
             self._saved, self._saved_at = content, now
-            self._detailed = self._job.with_detail(incident.snapshot, now)
-            self._store.save(replace(incident, snapshot=self._detailed))
+            self._last_saved = replace(incident, snapshot=self._job.with_detail(incident.snapshot, now))
+            self._store.save(self._last_saved)
 
     def _print(self, incident: Incident) -> None:
         verdict = incident.verdict
@@ -95,9 +95,9 @@ class Responder:
         if incident is None:
             return
         outcome: Outcome | None = "aborted" if self._aborted else incident.outcome
-        incident = replace(incident, outcome=outcome, snapshot=self._detailed)
+        incident = replace(incident, outcome=outcome)
         self._abort_by = None
-        self._store.save(incident)
+        self._store.save(replace(self._last_saved or incident, resolved_at=incident.resolved_at, outcome=outcome))
         if self._notifier is not None:
             self._notifier.update(incident)
         if outcome == "resumed" and self._printed[:1] == (incident.detected_at,):

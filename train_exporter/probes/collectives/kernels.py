@@ -72,6 +72,10 @@ class Kernels:
                     self._retired.append(keep(name, self._key))
                 library.reset()
 
+    def close(self) -> None:
+        self.unregister()
+        self._retired.clear()  # they refer back to us through C++, where the garbage collector cannot follow
+
     def _op_kernel(self, name: str, kind: int, data_index: int) -> Callable[..., Any]:
         c10d, ledger, exporter = self._torch._C._distributed_c10d, self._ledger, self._exporter
         operator, qualified = getattr(self._torch.ops.c10d, name).default, f"c10d::{name}"

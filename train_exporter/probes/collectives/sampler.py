@@ -8,7 +8,7 @@ stay exact while the pattern holds, and a segment that does not fit brings the k
 from __future__ import annotations
 
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from train_exporter.board.layout import ESTIMATED, GROUP_COMPLETED, GROUP_ENTERED, UNTIMED_STEPS
 from train_exporter.board.vocabulary import SEND, UNKNOWN_OP
@@ -34,6 +34,10 @@ class _Template(NamedTuple):
     seconds_in: float
 
 
+def _future_is_done(op: Op, work: Any) -> bool:
+    return op.channel.backend_name == "gloo" and bool(work.get_future().done())
+
+
 class Sampler:
     def __init__(self, exporter: Exporter, ledger: Ledger) -> None:
         self._exporter, self._ledger = exporter, ledger
@@ -43,11 +47,13 @@ class Sampler:
         self._pinned = False
         self._segment_ops: list[Op] = []
         self._segment_began = monotonic()
-        self._patterns: dict[tuple[Channel, bool, int, int], list[_Template]] = {}
+        self._patterns: dict[tuple[Channel, bool, int, int, int], list[_Template]] = {}
         self._watched: list[Channel] = []  # those on which C++ issues ops
         self._steps_to_time = _WARM_UP_STEPS
         self._timed_steps, self._timed_seconds = 0, 0.0
         self._resume_at = 0.0
+        self._surprised = False  # a timed step has shown a new pattern, so the next may differ too
+        self._ordinal = 0  # among this step's segments that have ops from C++, which tells a GAN's two models apart
         self._switch_due = self._saw_backward = False
         self._kernels: Kernels | None = None
         with exporter.guard("collectives"):
@@ -64,14 +70,18 @@ class Sampler:
             self._pinned |= not (channel.has_counter and visible)
         # Unseen sends would shift positions, and a side thread may be inside an operator when it is changed.
         self._pinned |= op.kind >= SEND or not op.foreground
+        if not self.timing:  # an operator that was rare enough to keep its kernel, as when a new model is wrapped
+            self.wanted, self._steps_to_time = True, _WARM_UP_STEPS
         if len(self._segment_ops) < _MOST_SEGMENT_OPS:
             self._segment_ops.append(op)
 
     def backward_began(self, now: float) -> None:
         try:
             self._saw_backward = True
+            if self._ledger.by_work:
+                self._ledger.sweep(now)
             self._end_segment(False, now)
-            if self._switch_due:
+            if self._switch_due or (self.wanted and not self.timing):
                 self._switch(now)
         except Exception as error:
             self._exporter.failed("collectives", error)
@@ -80,7 +90,10 @@ class Sampler:
         try:
             if ops := self.backward_ops:
                 self.backward_ops = []
-                self._ledger.sweep(now)
+                for op in ops:
+                    # Gloo completes the future, which is what DDP waits for, a moment before the Work.
+                    if (work := op.work) is not None and (work.is_completed() or _future_is_done(op, work)):
+                        self._ledger.finish(op, now)
                 # DDP's reducer waits for its buckets in C++, from its last launch to the end of the pass.
                 if not ops[-1].waited and ops[-1] not in self._ledger.pending:
                     self._ledger.recorder.count_as_waiting(now - ops[-1].began, now)
@@ -91,7 +104,7 @@ class Sampler:
     def step_ended(self, now: float, seconds: float) -> None:
         if not self.timing:
             self._ledger.slots[UNTIMED_STEPS] += 1.0
-            self._switch_due = self.wanted or now >= self._resume_at
+            self._switch_due = now >= self._resume_at
         elif self._kernels is not None and not self._pinned:
             self._timed_steps += 1
             self._timed_seconds += seconds
@@ -99,17 +112,17 @@ class Sampler:
                 self._judge_cost(self._kernels, now)
         if not self._saw_backward and not self._ledger.recorder.backward_depth:  # the engine is called directly
             self.backward_began(now)
-        self._saw_backward = False
+        self._saw_backward, self._ordinal = False, 0
 
     def _judge_cost(self, kernels: Kernels, now: float) -> None:
         cost = sum(kernels.calls.values()) * _CALL_SECONDS
-        self._switch_due = cost > _TOLERATED_SHARE * self._timed_seconds
+        self._switch_due = cost > _TOLERATED_SHARE * self._timed_seconds and not self._surprised
         if self._switch_due:
             sample_cost = cost / self._timed_steps + len(kernels.calls) * _SWITCH_SECONDS
             self._resume_at = now + sample_cost / _SAMPLED_SHARE
         else:
             kernels.calls.clear()
-        self._timed_steps, self._timed_seconds, self._steps_to_time = 0, 0.0, 1
+        self._timed_steps, self._timed_seconds, self._steps_to_time, self._surprised = 0, 0.0, 1, False
 
     def _switch(self, now: float) -> None:
         kernels = self._kernels
@@ -129,7 +142,9 @@ class Sampler:
             sequence = channel.sequence()
             if used := sequence - channel.segment_start:
                 if unseen := channel.unseen + sequence - channel.seen:
-                    self._replay(channel, self._patterns.get((channel, in_backward, used, unseen)), in_backward, now)
+                    templates = self._patterns.get((channel, in_backward, self._ordinal, used, unseen))
+                    self._ordinal += 1
+                    self._replay(channel, templates, in_backward, now)
                     self._ledger.slots[channel.base + GROUP_ENTERED] = position = sequence - channel.offset
                     if not channel.runs_ahead and not self._ledger.pending:
                         self._ledger.slots[channel.base + GROUP_COMPLETED] = channel.completed = position
@@ -150,7 +165,12 @@ class Sampler:
         if templates:
             if len(self._patterns) >= _MOST_PATTERNS:
                 self._patterns = {}
-            self._patterns[channel, in_backward, used, sum(template.op.sequences for template in templates)] = templates
+            issued = sum(template.op.sequences for template in templates)
+            key = channel, in_backward, self._ordinal, used, issued
+            known = [(template.op.kind, template.op.size) for template in self._patterns.get(key, ())]
+            self._surprised |= known != [(template.op.kind, template.op.size) for template in templates]
+            self._patterns[key] = templates
+            self._ordinal += 1
 
     def _replay(self, channel: Channel, templates: list[_Template] | None, in_backward: bool, now: float) -> None:
         if templates is None:
@@ -189,4 +209,4 @@ class Sampler:
     def close(self) -> None:
         kernels, self._kernels = self._kernels, None
         if kernels is not None:
-            kernels.unregister()
+            kernels.close()

@@ -1,0 +1,71 @@
+import datetime
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from train_exporter.settings import DECLARED, Settings, load, misspelt_variables, parse_address, variable
+
+DOCS = Path(__file__).parents[2] / "docs" / "settings.md"
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [
+        ("90", 90),
+        ("90s", 90),
+        (" '15M' ", 900),
+        ("1.5 min", 90),
+        ("1h30m", 5400),
+        (0.25, 0.25),
+        (datetime.timedelta(hours=1), 3600),
+    ],
+)
+def test_durations_work_as_people_type_them(typed, seconds):
+    loaded, problems = load({}, {"grace": typed})
+    assert (loaded.grace, problems) == (seconds, [])
+
+
+@pytest.mark.parametrize("typed", ["0", "-5", "nan", "inf", "1,5", "1.2.3", "5 parsecs", "1m30", "1e999"])
+def test_a_doubtful_duration_is_refused_and_keeps_its_default(typed):
+    loaded, (problem,) = load({"TRAIN_EXPORTER_GRACE": typed}, {})
+    assert loaded.grace == Settings.grace
+    assert f"TRAIN_EXPORTER_GRACE is {typed!r}" in problem
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        ("9000", (None, 9000)),
+        (":9000", ("", 9000)),
+        ("HTTP://Node-1:9000/metrics", ("node-1", 9000)),
+        ("[::1]:9000", ("::1", 9000)),
+        ("::1", ("::1", None)),
+        ("0.0.0.0", ("0.0.0.0", None)),
+    ],
+)
+def test_addresses_work_as_people_type_them(typed, address):
+    assert parse_address(typed) == address
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from(sorted(DECLARED)), st.text() | st.floats() | st.integers() | st.booleans() | st.none())
+def test_any_value_is_taken_or_refused_by_name(name, value):
+    loaded, problems = load({}, {name: value})
+    assert not problems or (problems[0].startswith(f"{name} is ") and loaded == load({}, {})[0])
+
+
+def test_what_kubernetes_injects_for_a_service_of_our_name_is_no_misspelling():
+    injected = {
+        "TRAIN_EXPORTER_SERVICE_HOST": "x",
+        "TRAIN_EXPORTER_PORT": "tcp://x:1",
+        "TRAIN_EXPORTER_PORT_80_TCP_PORT": "80",
+    }
+    assert misspelt_variables(injected) == []
+    assert len(misspelt_variables({"TRAIN_EXPORTER_PORT": "9000", variable("job"): "x"})) == 1
+
+
+def test_the_docs_list_each_setting_as_declared():
+    rows = [f"| `{name}` | {declared['default']} | {declared['meaning']} |" for name, declared in DECLARED.items()]
+    assert "\n".join(rows) in DOCS.read_text(), "\n".join(rows)
