@@ -17,7 +17,8 @@ def test_the_variable_alone_under_spawn_with_spawned_loader_workers(launch):
         def train(rank):
             join(rank)
             step = trainer()
-            for batch in DataLoader(Samples(5), num_workers=1 - rank, multiprocessing_context=None if rank else "spawn"):
+            workers = {} if rank else {"num_workers": 1, "multiprocessing_context": "spawn"}
+            for batch in DataLoader(Samples(5), **workers):
                 step(batch)
             dist.destroy_process_group()
         if __name__ == "__main__":
@@ -54,7 +55,8 @@ def test_start_works_after_the_group_exists_and_stop_undoes_every_hook(launch):
         from torch.optim import optimizer
         def hooks():
             c10d = torch._C._distributed_c10d
-            owners = (c10d.ProcessGroup, c10d.Work, DataLoader, torch.utils.data.dataloader._BaseDataLoaderIter, mp.Process.__base__)
+            iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+            owners = (c10d.ProcessGroup, c10d.Work, DataLoader, iterator, mp.Process.__base__)
             return [
                 [dict(vars(owner)) for owner in owners],
                 [torch.save, torch.load, dist.init_process_group, torch.autograd._engine_run_backward, sys.excepthook],

@@ -36,7 +36,8 @@ def test_one_ranks_slow_input_is_put_down_to_its_loader(launch):
         def fetch(index): time.sleep(0.3)
         def train(rank):
             step = trainer(0.02)
-            for batch in DataLoader(Samples(read=fetch if rank == 0 else None), num_workers=1, multiprocessing_context="fork"):
+            samples = Samples(read=fetch if rank == 0 else None)
+            for batch in DataLoader(samples, num_workers=1, multiprocessing_context="fork"):
                 step(batch)
         fork_ranks(train)
     """
@@ -52,7 +53,8 @@ def test_workers_pinned_to_one_core_are_named(launch):
                 sum(range(2000))
         def pin(worker): os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         step = trainer(0.005)
-        for batch in DataLoader(Samples(read=decode), num_workers=3, worker_init_fn=pin, multiprocessing_context="fork"):
+        samples = Samples(read=decode)
+        for batch in DataLoader(samples, num_workers=3, worker_init_fn=pin, multiprocessing_context="fork"):
             step(batch)
     """
     job = launch(source, ranks=0, stall_after=3)

@@ -9,7 +9,8 @@ JOB = """
 {definitions}
 def train(rank):
     step = trainer(0.01)
-    for number, batch in enumerate(DataLoader(Samples(read={read}), num_workers={workers}, multiprocessing_context={context})):
+    loader = DataLoader(Samples(read={read}), num_workers={workers}, multiprocessing_context={context})
+    for number, batch in enumerate(loader):
         if number == {at} and rank == 1:
             report("fault", os.getpid())
             fault()

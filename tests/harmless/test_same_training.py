@@ -12,7 +12,8 @@ FIFTY_STEPS = """
         layers = [torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Dropout(), torch.nn.Linear(16, 1)]
         model = DDP(torch.nn.Sequential(*layers))
         optimizer = torch.optim.AdamW(model.parameters())
-        for batch in DataLoader(torch.randn(200, 8), batch_size=4, shuffle=True, num_workers=1, multiprocessing_context="fork"):
+        samples = torch.randn(200, 8)
+        for batch in DataLoader(samples, 4, shuffle=True, num_workers=1, multiprocessing_context="fork"):
             optimizer.zero_grad()
             (model(batch).square().mean() * random.random()).backward()
             optimizer.step()
@@ -37,7 +38,8 @@ COMPILED = """
         for _ in range(40):
             step(batches)
             whole(torch.ones(2))
-        report("compiles", [counters["frames"]["total"], sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]])
+        breaks = sum(counters["graph_break"].values())
+        report("compiles", [counters["frames"]["total"], breaks, counters["stats"]["unique_graphs"]])
     fork_ranks(train)
 """
 
