@@ -117,7 +117,7 @@ class Goodput:
             length = sum(split.values())
             share = due / length if due < length - 1e-9 else 1.0
             for category, seconds in split.items():
-                self._totals[category] += seconds * share
+                self._totals[category] += max(seconds * share, 0.0)  # rounding must not make a counter fall
             if share < 1:
                 self._undecided.appendleft({category: seconds * (1 - share) for category, seconds in split.items()})
             due -= length

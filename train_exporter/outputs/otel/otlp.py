@@ -110,7 +110,7 @@ class Otlp:
                     health.up["otlp"], health.errors["otlp"] = False, 1
                 else:
                     health.failed("otlp", line)
-            elif not any(self._problems.values()):
+            elif not dropped and not any(self._problems.values()):
                 health.worked("otlp")
 
     def _collect(self) -> tuple[int, Collected]:

@@ -63,7 +63,8 @@ class Client:
     def __init__(self, signal: Signal, protocol: str, defaults: Mapping[str, str]) -> None:
         name, kind = ("trace", "Span") if signal == "traces" else ("metric", "Metric")
         module = import_module(f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}.{name}_exporter")
-        _ours.complaints = []
+        self.complaints: list[str] = []  # of the export under way
+        _ours.complaints = self.complaints
         _filter_loggers()
         # Or the user's HTTP instrumentation would trace our requests.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
@@ -85,10 +86,10 @@ class Client:
         return self._send(points.MetricsData([points.ResourceMetrics(self._resource, scopes, "")]))
 
     def _send(self, data: Any) -> str | None:
-        _ours.complaints = []
+        self.complaints.clear()
         if self._exporter.export(data).name == "SUCCESS":
             return None
-        return next(iter(_ours.complaints), "no reason given")
+        return next(iter(self.complaints), "no reason given")
 
     def _span(self, span: Span) -> ReadableSpan:
         linked = span.linked_trace_id

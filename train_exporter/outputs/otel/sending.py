@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -31,6 +32,8 @@ class Sender:
         self._changed = threading.Condition()
         self._in_flight: int | None = None
         self._stopped = self.broken = False
+        self._complaints: list[str] = []
+        self._heard_by = math.inf  # by when the first export will have said what is wrong, if it can
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"train-exporter-otlp-{self.signal}", daemon=True).start()
@@ -46,16 +49,20 @@ class Sender:
             idle = lambda: self.broken or (self._in_flight is None and not self._waiting())  # noqa: E731
             if not self._changed.wait_for(idle, deadline - time.monotonic()):
                 dropped, self._in_flight = self._discard() + (self._in_flight or 0), None
-                self._report(self.signal, "the collector had not taken the last of them when the job ended", dropped)
+                problem = next(
+                    iter(self._complaints), "the collector had not taken the last of them when the job ended"
+                )
+                self._report(self.signal, problem, dropped)
 
     def _run(self) -> None:
         client = self._connect()
         while client is not None:
+            self._complaints = client.complaints
             with self._changed:
                 self._changed.wait_for(lambda: self._stopped or self._waiting())
                 if self._stopped:
                     return
-                self._in_flight = 0
+                self._in_flight, self._heard_by = 0, min(self._heard_by, time.monotonic() + 1)
             try:
                 problem = self._send(client)
             except Exception as error:  # its text might quote a header, which may be a secret
@@ -113,7 +120,9 @@ class SpanSender(Sender):
             expected = len(self._spans) + len(spans)
             self._spans.extend(() if self.broken else spans)
             if dropped := expected - len(self._spans):
-                self._report(self.signal, "the collector does not keep up", dropped)
+                # Only the first problem is logged, so it should be the real one.
+                guess = "the collector does not keep up" if self.broken or time.monotonic() > self._heard_by else None
+                self._report(self.signal, next(iter(self._complaints), guess), dropped)
             self._changed.notify_all()
 
     def _waiting(self) -> bool:

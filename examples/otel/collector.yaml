@@ -1,0 +1,38 @@
+# An OpenTelemetry Collector (the contrib distribution) between training jobs and their backends:
+#
+#   otelcol-contrib --config collector.yaml
+#   OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4318 train-exporter run -- torchrun ...
+#
+# It listens on loopback, as an agent on each node. For a shared collector, change the two addresses below.
+receivers:
+  otlp:
+    protocols:
+      grpc:
+        endpoint: localhost:4317
+      http:
+        endpoint: localhost:4318
+
+processors:
+  memory_limiter:
+    check_interval: 1s
+    limit_mib: 400
+  batch: {}
+
+exporters:
+  # Any trace backend that takes OTLP. This is Phoenix's port; Jaeger's and Tempo's is 4318.
+  otlphttp/traces:
+    endpoint: http://phoenix:6006
+  # Prometheus 3, started with --web.enable-otlp-receiver.
+  otlphttp/metrics:
+    endpoint: http://prometheus:9090/api/v1/otlp
+
+service:
+  pipelines:
+    traces:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [otlphttp/traces]
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [otlphttp/metrics]
