@@ -280,42 +280,33 @@ def test_a_rank_that_holds_the_gil_is_named_though_its_record_shows_ops_open(pla
     assert blame(victim, culprit) == ("frozen", (1,))
 
 
-def ddp_step(player):
-    torch = player.torch
-    group, model = player.dist.group.WORLD, torch.nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    total = player.dist.ReduceOp(player.dist.ReduceOp.SUM)
-
-    def reduce(weight):
-        """As DDP's reducer does: through the dispatcher, and no Python method."""
-        torch.ops.c10d.allreduce_([weight.grad], group.boxed(), total.boxed(), None)
-
-    model.weight.register_post_accumulate_grad_hook(reduce)
-
-    def step():
-        model(player.tensor()).sum().backward()
-        optimizer.step()
-
-    return step, model
-
-
-def test_in_steps_that_are_not_timed_ops_are_still_counted_and_waited_for(play, monkeypatch):
+def test_in_steps_that_are_not_timed_ddps_ops_are_still_counted_and_waited_for(play, monkeypatch):
     monkeypatch.setattr("train_exporter.probes.collectives.sampler._CALL_SECONDS", 10.0)
     player, seen = play(0), []
-    step, model = ddp_step(player)
+    torch = player.torch
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1), init_sync=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+
+    def reduced(rank):
+        return next((totals.host.count, totals.bytes) for totals in rank.collectives if totals.op == "all_reduce")
+
     for _ in range(40):
         step()
         player.complete()
         player.poll()
-    assert not player.torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
     rank = player.seen()
-    assert (counts(rank), rank.collectives[0].bytes, rank.pending) == ({"all_reduce": 40}, 640, ())
-    model.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(player.seen("futex")))
+    assert (reduced(rank), rank.pending) == ((40, 640), ())
+    player.nccl.start = lambda launched: seen.append(player.seen("futex"))  # as when the launch queue is full
     step()
-    assert pending(seen[0]) == pending(player.seen()) == [("all_reduce", 41)]
+    assert pending(seen[0]) == pending(player.seen()) == [("all_reduce", rank.groups[0].entered + 1)]
     player.complete()
     rank = player.seen()
-    assert (counts(rank), rank.pending) == ({"all_reduce": 41}, ())
+    assert (reduced(rank), rank.pending) == ((41, 656), ())
 
 
 def test_device_timing_counts_each_op_once_with_the_devices_duration(play):

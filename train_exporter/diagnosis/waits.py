@@ -80,8 +80,16 @@ def _ops_of_frozen(rank: Rank, groups: Mapping[str, Group], positions: Positions
     """A frozen rank records no completions, so its peers' records say which of its ops are really open."""
     recorded = {(op.group, op.op if op.op in P2P else "", op.peer, op.position): op for op in rank.pending}
     age = rank.heartbeat_age_seconds
-    ops = [op for op in rank.pending if op.blocking and op.op in P2P and op.group in groups]
-    doubtful = []
+    ops, doubtful = [], []
+    for op in rank.pending:
+        # Another of its threads may hold the GIL, and keep this one from leaving a call that is over.
+        if op.blocking and op.op in P2P and op.group in groups:
+            seen = op.peer is not None and op.peer in positions.ranks
+            if (
+                not seen
+                or positions.answer(rank.rank, groups[op.group], op.op, op.peer or 0, op.position)[0] == "absent"
+            ):
+                ops.append(op)
     for answer, op in _last_transfers(rank, groups, positions):
         # A small send is over once it is buffered, whatever the receiver does.
         if answer == "open" or (answer == "absent" and op.op == "recv"):

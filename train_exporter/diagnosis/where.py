@@ -121,5 +121,11 @@ def _redacted_rank(rank: Rank) -> Rank:
         rank,
         failure=rank.failure and replace(rank.failure, message="", frames=only(user_frame(rank.failure.frames))),
         process=rank.process and reduced(rank.process, thread, user_frame(thread.frames) if thread else None, False),
-        workers=tuple(reduced(worker, main_thread(worker), worker_frame(worker), True) for worker in rank.workers),
+        workers=tuple(reduced(worker, main_thread(worker), _shown_frame(worker), True) for worker in rank.workers),
     )
+
+
+def _shown_frame(worker: Process) -> Frame | None:
+    """A library's frame stays one. Without it, a worker that is stuck in a library would seem to be idle."""
+    frame = worker_frame(worker, libraries=True)
+    return worker_frame(worker) or (frame and replace(frame, file=f".../site-packages/{frame.file}"))

@@ -24,7 +24,7 @@ class Channel:
         self.runs_ahead = device_type != "cpu" and self.backend_name != "gloo"
         self.recorder_id: str | None = None
         if self.backend_name == "nccl" and flight_recorder.has_status(torch, "nccl") and not _blocking_wait():
-            self.recorder_id = str(backend.uid)
+            self.recorder_id = str(backend.uid) if hasattr(backend, "uid") else None
         self.counted = 0
         self.sequence: Callable[[], int] = lambda: self.counted
         self.has_counter = self.backend_name in ("gloo", "nccl")

@@ -1,0 +1,83 @@
+from dataclasses import replace
+
+from train_exporter.diagnosis.tracking import Tracker
+from train_exporter.diagnosis.verdict import Suspect, Verdict
+from train_exporter.snapshot import Exit, Failure, Rank, Snapshot
+
+HEALTHY = Verdict()
+STALL = Verdict("stall", "dataloader", (Suspect(1),), lasted_seconds=1.0)
+DEAD = Verdict("dead", "dead", (Suspect(0),))
+SLOW = Verdict("slow", "straggler", (Suspect(1),))
+LIVE = (Rank(0), Rank(1))
+GONE = (Rank(0, state="failed", exit=Exit()), Rank(1, state="cancelled", exit=Exit()))
+
+
+class Watch:
+    """One tick a second."""
+
+    def __init__(self, *verdicts):
+        self.tracker, self.now, self.ended = Tracker(), 0.0, []
+        self.see(*verdicts)
+
+    def see(self, *verdicts, ranks=LIVE, evidence_ready=True):
+        for verdict in verdicts:
+            self.now += 1
+            snapshot = Snapshot("job", 1000 + self.now, 2, ranks=ranks)
+            self.ended += filter(None, [self.tracker.update(snapshot, verdict, self.now, evidence_ready)])
+        return self.tracker.open
+
+
+def test_a_verdict_seen_once_opens_nothing():
+    watch = Watch(HEALTHY, STALL, HEALTHY, STALL)
+    assert (watch.tracker.open, watch.tracker.verdict, watch.ended) == (None, HEALTHY, [])
+
+
+def test_a_stall_waits_for_its_evidence_and_a_death_does_not():
+    assert Watch().see(STALL, STALL, STALL, evidence_ready=False) is None
+    assert Watch().see(DEAD, evidence_ready=False).verdict == DEAD
+
+
+def test_an_incident_keeps_its_identity_until_the_job_resumes():
+    watch = Watch(STALL, STALL, STALL, HEALTHY, STALL, STALL)
+    assert (watch.tracker.open.detected_at, watch.ended) == (1002, [])
+    assert watch.see(HEALTHY, HEALTHY) is None
+    assert [(each.detected_at, each.resolved_at, each.outcome) for each in watch.ended] == [(1002, 1008, "resumed")]
+
+
+def test_a_better_account_of_a_stall_replaces_the_first_in_the_same_incident():
+    better = replace(STALL, cause="frozen")
+    incident = Watch(STALL, STALL).see(better, better)
+    assert (incident.detected_at, incident.verdict) == (1002, better)
+
+
+def test_a_victim_that_times_out_does_not_become_the_story():
+    watch = Watch(STALL, STALL)
+    timed_out = Rank(0, failure=Failure("RuntimeError", from_peer=True))
+    assert watch.see(DEAD, DEAD, ranks=(timed_out, Rank(1))).verdict == STALL
+    assert (watch.tracker.verdict.culprits, watch.tracker.verdict.lasted_seconds) == ((1,), 3.0)
+    watch.see(DEAD, ranks=GONE)
+    assert (watch.tracker.verdict.kind, watch.tracker.verdict.culprits, watch.ended) == ("dead", (1,), [])
+
+
+def test_a_death_here_explains_a_stall_that_had_no_root_here():
+    vague = Verdict("stall", "unknown", conclusive=False)
+    assert Watch(vague, vague).see(DEAD, ranks=(GONE[0], Rank(1))).verdict == DEAD
+
+
+def test_cancelling_a_stalled_job_ends_its_incident():
+    watch = Watch(STALL, STALL)
+    assert watch.see(HEALTHY, ranks=GONE[1:]) is None
+    assert [each.outcome for each in watch.ended] == ["ended"]
+
+
+def test_a_stall_supersedes_a_slowdown():
+    watch = Watch(SLOW, SLOW)
+    assert watch.see(STALL, STALL).detected_at == 1004
+    assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [("slow", "superseded")]
+
+
+def test_a_job_near_the_threshold_of_slow_has_one_incident():
+    watch = Watch(*([SLOW] * 3 + [HEALTHY] * 10) * 4)
+    assert (watch.tracker.open.detected_at, watch.ended) == (1002, [])
+    assert watch.see(*[HEALTHY] * 25) is None
+    assert len(watch.ended) == 1
