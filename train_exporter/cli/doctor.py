@@ -53,6 +53,7 @@ def _checks() -> Iterator[tuple[str, Check]]:
     settings, _ = declared.load(os.environ, {})
     node = NodeReader(socket.gethostname()).read()
     yield "attach", interpreter.attach
+    yield "files", interpreter.shipped_files
     yield "settings", lambda: setup.variables(os.environ)
     yield "port", lambda: setup.port(settings)
     yield "incident_dir", lambda: setup.folder("incident_dir", settings.incident_dir)

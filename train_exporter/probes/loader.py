@@ -8,7 +8,7 @@ from functools import wraps
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from train_exporter.board.layout import (
     AWAITED_WORKER,
@@ -80,14 +80,16 @@ class _LoaderProbe:
     def __init__(self, exporter: Exporter) -> None:
         self._exporter = exporter
         self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
+        self._last: tuple[Any, _Pass | None] = None, None
         self._published: list[int] = []
         # Forked workers inherit this, and the first of them notes in it when it has finished starting.
         self.worker_ready_at: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
 
     def before_batch(self, recorder: Recorder, iterator: Any, entered: bool) -> _Pass:
-        known = self._passes.get(iterator)
-        if known is None:
-            known = self._passes[iterator] = _Pass(iterator)
+        last_iterator, known = self._last
+        if known is None or last_iterator() is not iterator:
+            known = self._passes.get(iterator) or self._passes.setdefault(iterator, _Pass(iterator))
+            self._last = ref(iterator), known
         if known.workers:
             if known.workers is not self._published:
                 self._published = known.workers

@@ -7,6 +7,8 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
+from importlib.metadata import files
+from pathlib import Path
 from typing import Any
 
 from train_exporter.cli.checks.finding import Finding, PythonFailed, ask_python
@@ -24,9 +26,14 @@ def attach() -> Iterator[Finding]:
         yield Finding(
             "problem",
             f"{sys.executable} does not read train_exporter.pth, so `run` and {SWITCH}=1 do nothing",
-            f"Run `{shlex.quote(sys.executable)} -m pip install train-exporter` (PYTHONPATH and --target are not "
+            f"Run `{shlex.quote(sys.executable)} -m pip install .` in our checkout (PYTHONPATH and --target are not "
             "enough), or call train_exporter.start() in the script",
         )
+
+
+def shipped_files() -> Iterator[Finding]:
+    if rules := next((file for file in files("train-exporter") or () if file.name == "alertmanager.yml"), None):
+        yield Finding("ok", f"alert rules, runbooks and dashboards are in {Path(rules.locate()).resolve().parents[1]}")
 
 
 def torch() -> Iterator[Finding]:
