@@ -66,7 +66,8 @@ def test_a_blocked_loader_on_the_far_node_pages_once(site):
     site.start()
     site.tell("block")
     page, verdict = site.page_and_verdict()
-    assert page.startswith("rank 3 on far: dataloader in wait_until_told (kit.py:")
+    line = Path(__file__).with_name("train.py").read_text().partition("time.sleep(3600)")[0].count("\n") + 1
+    assert page.startswith(f"rank 3 on far: dataloader in read_sample (train.py:{line}).")
     assert "3 waiting in all_reduce" in page
     assert (verdict["kind"], verdict["cause"], verdict["culprits"]) == ("stall", "dataloader", [3])
 

@@ -12,7 +12,7 @@ import time
 import torch
 import torch._dynamo  # every rank's optimizer would import it
 import torch.distributed as dist
-from kit import Samples, join, report, told, trainer, wait_until_told
+from kit import Samples, join, report, told, trainer
 from torch.utils.data import DataLoader
 
 
@@ -40,7 +40,7 @@ def train(local_rank):
 
     def read_sample(index):
         if rank == 3 and told("block"):
-            wait_until_told("resume")
+            time.sleep(3600)
 
     join()
     train_step, saved = trainer(0.1), False

@@ -81,6 +81,7 @@ def test_every_node_takes_the_schedulers_name(expected, nodes):
 APART = {
     "ports": (torchrun(port=1), torchrun(port=2)),
     "rendezvous ids": (torchrun(run_id="a"), torchrun(run_id="b")),
+    "a reused rendezvous id": tuple(torchrun(port=port, run_id="456", PET_RDZV_BACKEND="c10d") for port in (1, 2)),
     "a sweep in one Slurm step": (step(0) | torchrun(world_size=8), step(1) | torchrun(world_size=8)),
     "two mpiruns in an allocation": (SLURM | open_mpi("1"), SLURM | open_mpi("2")),
     "pods on the hosts' network": (pod("gpu-7", torchrun("gpu-7")), pod("gpu-9", torchrun("gpu-9"))),

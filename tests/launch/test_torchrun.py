@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 
 def torchrun(site, probe, *options, env=None):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", *options]
@@ -20,6 +22,7 @@ def test_an_elastic_restart_is_the_same_job_on_every_node(site):
     assert max(rank["attempt"] for rank in ranks) == 1
 
 
+@pytest.mark.slow
 def test_two_runs_that_reuse_a_rendezvous_id_are_two_jobs(site):
     for name, port in (("first", 29400), ("second", 29401)):
         torchrun(site, site.probe(name), "--nnodes=2", "--rdzv-id=456", f"--rdzv-endpoint=near:{port}")

@@ -1,4 +1,4 @@
-"""A real one-node Slurm, on the loopback of a test host (see nodes.py), with its own key, config and state.
+"""A real one-node Slurm, inside a test host (see nodes.py), with its own key, config and state.
 
 It claims 32 cores and 4 GPUs, which are empty files. Where the machine has cgroup v1's freezer, Slurm tracks a job's
 processes with it, as clusters do, and so signals and kills the watcher along with the job.
