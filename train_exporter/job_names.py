@@ -85,7 +85,7 @@ def _shared_by_nodes(environ: Mapping[str, str], launcher: Launcher) -> tuple[st
         if launcher.options.get("rdzv_backend", "static") != "static":
             if not launcher.may_resize and not number(environ, "TORCHELASTIC_MAX_RESTARTS"):
                 return f"{run_id} {address}", True  # rank 0 picked it for this run, and told the others
-            address = launcher.options.get("rdzv_endpoint", "")  # MASTER_PORT changes with each restart
+            address = launcher.options.get("rdzv_endpoint", "")  # a restart can move MASTER_ADDR and its port
         if run_id != "none":
             return run_id, True
     elif launcher.kind == "mpi" and (ours := environ.get("PMIX_NAMESPACE") or launcher.options.get("control_port")):
