@@ -1,0 +1,15 @@
+"""`pytest -p tests.frameworks.oldest.plugin` runs tests/collectives on the oldest supported torch."""
+
+from pathlib import Path
+
+# FSDP2 on the CPU, and gloo's flight recorder, which sampling needs and one case reads.
+TOO_NEW = ("[fsdp]", "[ddp_with_several_buckets]", "fast_steps")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.name == "test_gloo.py":
+            item.module.PROGRAMS = Path(__file__).parent
+    left_out = [item for item in items if any(name in item.name for name in TOO_NEW)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
