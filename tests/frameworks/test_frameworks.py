@@ -13,6 +13,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 STORY_LINES = (PROGRAMS / "story.py").read_text().splitlines()
 HANG_LINE = next(number for number, line in enumerate(STORY_LINES, 1) if "# hangs here" in line)
 STEPS = 9
+SLOW = pytest.mark.slow, pytest.mark.timeout(900)
 
 
 def by_torchrun(launch, program, env):
@@ -41,7 +42,7 @@ def by_mpirun(launch, program, env):
     return launch(program, ranks=0, env=env, attach=None, prefix=[BIN / "train-exporter", "run", "--", *mpirun])
 
 
-def case(name, start, marks=(pytest.mark.slow, pytest.mark.timeout(900))):
+def case(name, start, marks=SLOW):
     return pytest.param(name, start, id=name, marks=marks)
 
 

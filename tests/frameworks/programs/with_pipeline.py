@@ -1,4 +1,4 @@
-"""Two stages. As in Megatron, a backward pass goes straight to the C++ engine, and only the first stage has a loader."""
+"""Two stages. As in Megatron, a backward pass goes straight to the C++ engine, and only the first has a loader."""
 
 import itertools
 
