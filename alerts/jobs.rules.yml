@@ -125,6 +125,7 @@ groups:
         annotations:
           summary: A training job has stopped making progress.
           runbook_url: docs/runbooks/TrainingStalled.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ $blamed := printf "train_rank:blamed:timestamp{%s}" $job -}}
@@ -175,6 +176,7 @@ groups:
         annotations:
           summary: A training job is gone or keeps crashing, and neither finished nor was cancelled.
           runbook_url: docs/runbooks/TrainingJobDown.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ $blamed := printf "train_rank:blamed:timestamp{%s}" $job -}}
@@ -197,6 +199,7 @@ groups:
         annotations:
           summary: Prometheus cannot see some ranks of a running job.
           runbook_url: docs/runbooks/TrainingRanksUnseen.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ $silent := printf "train_watcher:silent:timestamp{%s}" $job -}}

@@ -14,6 +14,7 @@ groups:
         annotations:
           summary: A running rank has taken no step for a long time.
           runbook_url: docs/runbooks/TrainingStepRateZero.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ range printf "topk(1, last_over_time(train_step_age_seconds{%s}[1m]))" $job | query -}}
@@ -30,6 +31,7 @@ groups:
         annotations:
           summary: Ranks have used much of a collective's timeout.
           runbook_url: docs/runbooks/TrainingNearTimeout.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ with printf "train_culprit_info{%s}" $job | query | sortByLabel "rank" }}{{ with first . -}}
@@ -46,6 +48,7 @@ groups:
         annotations:
           summary: One rank, its input or its cores hold a training job back.
           runbook_url: docs/runbooks/TrainingSlow.md
+          dashboard_url: http://localhost:3000/d/train-exporter-job?var-namespace={{ urlquery $labels.namespace }}&var-train_job={{ urlquery $labels.train_job }}
           description: |-
             {{ $slow := printf "{namespace=%q,train_job=%q,kind='slow'}" $labels.namespace $labels.train_job -}}
             {{ range $i, $_ := printf "train_culprit_info%s or on () last_over_time(train_culprit_info%s[1m])" $slow $slow | query | sortByLabel "rank" -}}

@@ -8,7 +8,7 @@ podMonitor:
       - {key: training.kubeflow.org/job-name, operator: Exists}
   port: 10600
   interval: 30 s
-  scheme: https
+  scheme: HTTPS
   tlsConfig:
     serverName: training.example.com
     ca:

@@ -3,7 +3,7 @@
 {{- if or (lt $interval 1000) (gt $interval 30000) }}
   {{- fail (printf "podMonitor.interval is %s, but must be from 1s to 30s: the rules take a minute without a scrape for a silent node" (toJson .interval)) }}
 {{- end }}
-{{- if and .tlsConfig (ne .scheme "https") }}
+{{- if and .tlsConfig (ne (lower .scheme) "https") }}
   {{- fail "podMonitor.tlsConfig is set, but has no effect unless podMonitor.scheme is https" }}
 {{- end }}
 {{- if .enabled }}
@@ -25,7 +25,7 @@ spec:
   {{- end }}
   podMetricsEndpoints:
     - path: /metrics
-      scheme: {{ .scheme }}
+      scheme: {{ lower .scheme }}
       interval: {{ mod $interval 1000 | empty | ternary (printf "%ds" (div $interval 1000)) (printf "%dms" $interval) }}
       {{- range $field, $value := pick . "tlsConfig" "authorization" "metricRelabelings" }}
       {{- if $value }}

@@ -7,6 +7,7 @@ target that is left out fails its scrape. Each story is told twice at once, in t
 import json
 import subprocess
 from dataclasses import replace
+from urllib.parse import urlencode
 
 import yaml
 
@@ -72,10 +73,11 @@ def run_promtool(folder, test):
 
 def expected_alert(name, labels, description):
     rule = ALERT_RULES[name]
-    return {
-        "exp_labels": rule["labels"] | labels,
-        "exp_annotations": rule["annotations"] | {"description": description},
-    }
+    annotations = rule["annotations"] | {"description": description}
+    if "train_job" in labels:
+        job = urlencode({f"var-{label}": labels.get(label, "") for label in ("namespace", "train_job")})
+        annotations["dashboard_url"] = f"http://localhost:3000/d/train-exporter-job?{job}"
+    return {"exp_labels": rule["labels"] | labels, "exp_annotations": annotations}
 
 
 def tell(folder, story, until, firing=None, says=(), job=samples.JOB):
@@ -107,7 +109,8 @@ def tell(folder, story, until, firing=None, says=(), job=samples.JOB):
         for name, now, text in says
     ]
     run_promtool(
-        folder, {"input_series": _series(story, times), "promql_expr_test": checks, "alert_rule_test": descriptions}
+        folder,
+        {"input_series": input_series(story, times), "promql_expr_test": checks, "alert_rule_test": descriptions},
     )
 
 
@@ -115,7 +118,7 @@ def _selector(name, labels):
     return name + "{" + ",".join(f"{key}={json.dumps(text, ensure_ascii=False)}" for key, text in labels.items()) + "}"
 
 
-def _series(story, times):
+def input_series(story, times):
     values = {}
     for now in times:
         for target, served in story(now).items():

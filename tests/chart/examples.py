@@ -14,7 +14,11 @@ def pods(name):
         templates = [each["template"] for each in spec["pytorchReplicaSpecs"].values() for _ in range(each["replicas"])]
         fields = {"metadata.labels['training.kubeflow.org/job-name']": job_name}
         shared = {"PET_NNODES": str(len(templates)), "PET_NPROC_PER_NODE": spec["nprocPerNode"]}
-        return [(each, fields, shared | {"PET_NODE_RANK": str(index)}) for index, each in enumerate(templates)]
+        shared["WORLD_SIZE"] = str(len(templates) * int(spec["nprocPerNode"]))
+        return [
+            (each, fields, shared | dict.fromkeys(("PET_NODE_RANK", "RANK"), str(index)))
+            for index, each in enumerate(templates)
+        ]
     label = "batch.kubernetes.io/job-name"
     if job["kind"] == "JobSet":
         label, spec = "jobset.sigs.k8s.io/jobset-name", spec["replicatedJobs"][0]["template"]["spec"]

@@ -80,6 +80,8 @@ def test_every_value_reaches_the_server(install, tmp_path):
     }
     assert "TrainingAlertsLate" not in alerts
     assert alerts["TrainingStalled"]["annotations"]["runbook_url"] == "https://example.com/runbooks/TrainingStalled.md"
+    link = alerts["TrainingStalled"]["annotations"]["dashboard_url"]
+    assert link.startswith("https://example.com/grafana/d/train-exporter-job?var-namespace={{")
 
     [monitor] = objects["PodMonitor"]
     [endpoint] = monitor["spec"]["podMetricsEndpoints"]

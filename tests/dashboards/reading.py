@@ -12,6 +12,7 @@ PANELS = {
     for panel in dashboard["panels"]
     if panel["type"] != "row"
 }
+NOT_COMPACT = "Not in compact mode."
 VARIABLE = re.compile(r"\$\{(\w+)(?:\.[\w.]+)?(?::(\w+))?\}|\$([a-z_]\w*)")
 DEFAULTS = {"namespace": ".*", "train_job": "llama-ft", "rank": "1", "ranks_shown": "16"}
 DEFAULTS |= {"__range": "1h", "__rate_interval": "1m"}

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from grafana.source.panels import NOT_COMPACT
-from tests.dashboards.reading import PANELS, Viewer
+from tests.dashboards.reading import NOT_COMPACT, PANELS, Viewer
 from tests.support import samples
 from tests.support.monitoring import prometheus
 from train_exporter.outputs.metrics.catalog import collect

@@ -6,11 +6,9 @@ import re
 
 import pytest
 
-from grafana.source.files import generate
-from grafana.source.panels import NOT_COMPACT
-from tests.alerts.stories import RULES
+from tests.alerts.stories import ALERT_RULES, RULES
 from tests.alerts.test_rule_files import KNOWN, OF_TARGETS, selectors
-from tests.dashboards.reading import DASHBOARDS, FOLDER, PANELS, VARIABLE, filled
+from tests.dashboards.reading import DASHBOARDS, FOLDER, NOT_COMPACT, PANELS, VARIABLE, filled
 from train_exporter.outputs.metrics.catalog import METRICS
 
 UNITS = {"none", "short", "locale", "s", "percentunit", "bytes", "Bps", "hertz", "watt", "celsius"}
@@ -33,8 +31,10 @@ def read_by(panel):
     return [selector for target in panel["targets"] for selector in selectors(filled(target["expr"]))]
 
 
-@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # which only the newest Grafana reads
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # a schema that older releases of Grafana cannot read
 def test_the_committed_json_is_what_the_source_generates():
+    from grafana.source.files import generate
+
     committed = {path.name: path.read_text() for path in FOLDER.iterdir()}
     stale = {name for name, _ in committed.items() ^ generate().items()}
     assert not stale, "run: python -m grafana.source"
@@ -94,3 +94,10 @@ def test_a_dashboard_links_to_the_others_with_variables_that_they_have(name):
     for uid, query in filter(all, links):
         passed = {"".join(found) for found in re.findall(r"var-(\w+)=|\{(\w+):queryparam", query)}
         assert passed == set(variables(by_uid[uid])) - {"ranks_shown"}
+
+
+def test_every_alert_of_a_job_links_to_its_dashboard():
+    for name in ALERT_RULES.keys() - {"TrainingAlertsLate"}:
+        link = ALERT_RULES[name]["annotations"]["dashboard_url"]
+        assert f"/d/{DASHBOARDS['job']['uid']}?" in link
+        assert set(re.findall(r"var-(\w+)=", link)) == {"namespace", "train_job"} <= set(variables(DASHBOARDS["job"]))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.alerts.stories import TICK, A, B, _series, each, moving, run_promtool, starting, swap, watcher
+from tests.alerts.stories import TICK, A, B, each, input_series, moving, run_promtool, starting, swap, watcher
 from tests.dashboards.reading import PANELS, filled, state_names
 from tests.support import samples
 
@@ -64,4 +64,6 @@ def test_a_job_has_the_right_state_and_verdict(situation, tmp_path):
         *(check(title, "sum({})", [{"labels": "{}", "value": number}]) for title in ("job/State", "fleet/Jobs")),
         *(check(title, "count by (rank, cause) ({})", blamed) for title in ("job/Verdict", "fleet/Verdicts")),
     ]
-    run_promtool(tmp_path, {"input_series": _series(story, range(0, LOOKS_AT + 1, TICK)), "promql_expr_test": checks})
+    run_promtool(
+        tmp_path, {"input_series": input_series(story, range(0, LOOKS_AT + 1, TICK)), "promql_expr_test": checks}
+    )
