@@ -25,6 +25,8 @@ DELAYED_BATCH = """
             torch.save(batch, f"{rank}.pt")
         report(f"before{step}", time.time()) if step == 2 else None
         train_step(batch)
+    wait_until_told("end")
+    train_step()
     torch.save(batch, f"{rank}.pt")
     dist.destroy_process_group()
 """
@@ -55,6 +57,8 @@ def test_a_step_is_one_trace_that_shows_who_kept_whom_waiting(launch, collector,
         "OTEL_SERVICE_NAME": "finetune",
     }
     job = launch(DELAYED_BATCH, env=receiver.env | EVERY_STEP | standard, job="traced")
+    job.until(lambda: receiver.spans(step=10) and receiver.series())
+    job.tell("end")
     assert job.wait() == 0, job.log
     traces, pushed = receiver.traces(), receiver.series()  # all of it came before `run` returned
 
@@ -66,8 +70,8 @@ def test_a_step_is_one_trace_that_shows_who_kept_whom_waiting(launch, collector,
     roots = [span for span in receiver.spans() if not span.parent]
     assert [(root.attributes["step"], root.name) for root in roots] == [
         (0, "startup"),
-        *((step, "step") for step in range(1, 11)),
-        (11, "finishing"),
+        *((step, "step") for step in range(1, 12)),
+        (12, "finishing"),
     ]
     assert {"team": "vision", "service.name": "finetune"}.items() <= roots[0].resource.items()
 
@@ -92,7 +96,7 @@ def test_a_step_is_one_trace_that_shows_who_kept_whom_waiting(launch, collector,
     }
     assert (ninth["all_reduce"].parent, ninth["barrier"].parent) == (ninth["backward"].id, ninth["evaluate"].id)
     assert {"op": "all_reduce", "group": "0", "bytes": 9 * 4}.items() <= ninth["all_reduce"].attributes.items()
-    assert receiver.spans("checkpoint", step=11, rank=0)
+    assert receiver.spans("checkpoint", step=12, rank=0)
     [batch], [backward] = (receiver.spans(name, rank=0, step=2) for name in ("dataloader", "backward"))
     assert batch.end / 1e9 - 0.005 < job.report("before2") < backward.start / 1e9
 
@@ -151,6 +155,7 @@ def test_two_nodes_share_traces_without_talking(launch, collector):
             time.sleep(0.05)
             model(torch.ones(2)).sum().backward()
             optimizer.step()
+        wait_until_told("end")
         dist.destroy_process_group()
     """
     jobs = [
@@ -162,6 +167,9 @@ def test_two_nodes_share_traces_without_talking(launch, collector):
         )
         for node in (0, 1)
     ]
+    jobs[0].until(lambda: receiver.spans("rank 0") and receiver.spans("rank 1"))
+    for job in jobs:
+        job.tell("end")
     assert [job.wait() for job in jobs] == [0, 0], jobs[0].log
     periodic = [receiver.traces()[root.trace] for root in receiver.spans("step", sampled="periodic")]
     whole = [spans for spans in periodic if "rank 1" in {span.name for span in spans}]
@@ -217,3 +225,55 @@ def test_opentelemetry_is_not_imported_until_a_sending_thread_needs_it():
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ).stdout
     assert "train_exporter.outputs.otel.otlp" in imported
     assert "opentelemetry" not in imported
+
+
+FORKS_DURING_OUR_IMPORT = """
+import os, sys, time, train_exporter
+
+def linger(event, arguments):
+    if event == "import" and arguments[0] == "opentelemetry.context.context" and os.getpid() == parent:
+        open("importing", "w").close()
+        time.sleep(600)
+
+parent = os.getpid()
+sys.addaudithook(linger)
+train_exporter.step()
+while not os.path.exists("importing"):
+    time.sleep(0.01)
+if not (child := os.fork()):
+    from opentelemetry.context import get_current
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_worker_that_is_forked_while_we_import_inherits_no_locked_module(launch, collector, tmp_path):
+    (script := tmp_path / "train.py").write_text(FORKS_DURING_OUR_IMPORT)
+    job = launch(script, ranks=0, env=collector().env, serve="rank")
+    assert job.wait(90) == 0, job.log
+
+
+CRASHES_ONCE = """
+import os, time, train_exporter
+for _ in range(3):
+    train_exporter.step()
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+while not os.path.exists(f"told-{attempt}"):
+    time.sleep(0.05)
+if attempt == "0":
+    raise ValueError("private text")
+"""
+
+
+def test_a_crash_shows_where_it_was_raised_and_the_next_attempt_has_traces_of_its_own(launch, collector, tmp_path):
+    (script := tmp_path / "train.py").write_text(CRASHES_ONCE)
+    receiver = collector()
+    job = launch(script, ranks=1, launcher=["--max-restarts", "1"], env=receiver.env | EVERY_STEP)
+    for attempt in (0, 1):
+        job.until(lambda attempt=attempt: receiver.spans("rank 0", step=3, attempt=attempt))
+        job.tell(attempt)
+    assert job.wait() == 0, job.log
+    assert len({span.trace for span in receiver.spans("step")}) == 6
+    [crash] = receiver.spans(culprit=True, attempt=0, step=4)
+    assert crash.error and crash.attributes["code.stacktrace"].startswith("Raised ValueError")
+    assert "private text" not in repr(receiver.spans())

@@ -13,6 +13,7 @@ from train_exporter.diagnosis.verdict import Verdict
 from train_exporter.outputs.metrics.catalog import collect
 from train_exporter.outputs.otel.config import SIGNALS, Config, Signal, option
 from train_exporter.outputs.otel.following import Follower, Tick
+from train_exporter.outputs.otel.forks import guard_forks
 from train_exporter.outputs.otel.sending import FILE_OPTIONS, Collected, MetricSender, Sender, SpanSender
 from train_exporter.settings import Settings
 from train_exporter.snapshot import Snapshot
@@ -37,6 +38,7 @@ class Otlp:
         job, instance = session.job, [session.job.host, session.job.name]
         if settings.serve == "rank":
             instance.append(str(first.pid))
+            guard_forks()
         else:
             _resolve_files(first.pid)
         resource = {

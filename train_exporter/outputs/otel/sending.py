@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from train_exporter.outputs.metrics.model import Metric, Point
+from train_exporter.outputs.otel import forks
 from train_exporter.outputs.otel.config import EXTRAS, Signal, option
 from train_exporter.outputs.otel.spans import Span
 
@@ -55,7 +56,9 @@ class Sender:
                 self._report(self.signal, problem, dropped)
 
     def _run(self) -> None:
+        forks.importing.add(threading.get_ident())
         client = self._connect()
+        forks.importing.discard(threading.get_ident())
         while client is not None:
             self._complaints = client.complaints
             with self._changed:
