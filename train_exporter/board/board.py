@@ -21,7 +21,7 @@ class Board:
     """The rank's side. Every method only stores to memory."""
 
     def __init__(self) -> None:
-        self.fd = _memfd()
+        self.fd = memfd()
         try:
             # Reserving the pages turns a lack of memory into an error here, not a SIGBUS in a hook.
             os.posix_fallocate(self.fd, 0, layout.SIZE)
@@ -79,7 +79,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p  # also resolves the symbol now: the loader's lock is unsafe after a fork
 
 
-def _memfd() -> int:
+def memfd() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("train-exporter")
     # Conda's Python is built against a glibc without the call, though the machine's has it.

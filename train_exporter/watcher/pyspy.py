@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 
+from train_exporter.board.board import memfd
 from train_exporter.watcher.deadline import within
 
 DENIED = "ptrace is denied, so py-spy cannot read the process (see `train-exporter doctor`)"
@@ -57,7 +58,7 @@ def run(command: str, pid: int, options: Sequence[str], seconds: float, program:
 def _run(command: str, pid: int, options: Sequence[str], seconds: float, program: str | None) -> bytes:
     if (program := program or find()) is None:
         raise SpyError("py-spy is not installed (pip install py-spy)")
-    with open(os.memfd_create("py-spy"), "rb") as recording:  # needs no room in /tmp, and leaves nothing there
+    with open(memfd(), "rb") as recording:  # needs no room in /tmp, and leaves nothing there
         output = ["--output", f"/proc/self/fd/{recording.fileno()}"] if command == "record" else []
         done = subprocess.run(
             [program, command, "--pid", str(pid), "--nonblocking", "--full-filenames", *options, *output],
