@@ -44,7 +44,7 @@ def job_variable() -> dashboard.QueryVariable:
 def frame(name: str, description: str) -> dashboard.Dashboard:
     # All is ".*", which also matches where Prometheus adds no namespace.
     namespace = label_variable("namespace", "Namespace", "train_watcher_world_size").include_all(True).all_value(".*")
-    others = [
+    others: list[Any] = [
         _link(other.title(), f"/d/train-exporter-{other}").include_vars(True).keep_time(True)
         for other in ("fleet", "job", "rank")
         if other != name
