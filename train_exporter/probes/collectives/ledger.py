@@ -42,6 +42,8 @@ class Ledger:
         self.pending: dict[Op, bool] = {}  # oldest first
         self.by_work: dict[int, Op] = {}
         self.calling: set[int] = set()  # the threads inside a call from Python, which the kernel must not count again
+        # Not -1 on the autograd engine's threads, whose pass no hook has seen if the engine was called directly.
+        self.graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
         self.sampler = Sampler(exporter, self)
         self.poller = Poller(exporter, self)
         recorder.tasks.append(("collectives", self.poller.poll))
@@ -53,7 +55,7 @@ class Ledger:
         sequence = channel.sequence()
         channel.unseen += sequence - channel.seen
         channel.seen = sequence
-        foreground = recorder.backward_depth > 0 or get_ident() == recorder.thread
+        foreground = recorder.backward_depth > 0 or get_ident() == recorder.thread or self.graph_task() != -1
         if kind >= SEND:
             position = self.channels.count_link(channel, peer, kind) if peer >= 0 else 0
             if foreground:
