@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ import train_exporter
 WARM_UP_STEPS = 40
 
 
-def tiny_job():
+def tiny_job(around_step=lambda model: nullcontext()):
     """A function that takes some steps: a batch from a DataLoader, a small MLP, one all_reduce and SGD."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -34,9 +35,10 @@ def tiny_job():
 
     def train(steps):
         for _, (inputs, targets) in zip(range(steps), loader, strict=False):
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), targets).backward()
-            optimizer.step()
+            with around_step(model):
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(inputs), targets).backward()
+                optimizer.step()
 
     return train
 
@@ -58,6 +60,12 @@ def measure(rank, arguments, folder, results):
     dist.destroy_process_group()
 
 
+def median_with_error(values):
+    """The standard error comes from the median absolute deviation, which a few disturbed blocks do not move."""
+    median = statistics.median(values)
+    return median, 1.86 * statistics.median(abs(value - median) for value in values) / len(values) ** 0.5
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=40)
@@ -70,10 +78,8 @@ def main():
     without, exporting = (
         [statistics.fmean(block) for block in zip(*(r[on] for r in ranks), strict=True)] for on in (False, True)
     )
-    added = [on - off for on, off in zip(exporting, without, strict=True)]
-    step, cost = statistics.median(without), statistics.median(added)
-    spread = statistics.median(abs(each - cost) for each in added)
-    error = 1.86 * spread / len(added) ** 0.5  # the standard error of a median, from the median absolute deviation
+    cost, error = median_with_error([on - off for on, off in zip(exporting, without, strict=True)])
+    step = statistics.median(without)
     print(f"no exporter: {step:.0f} us of CPU for each rank and step")
     print(f"exporter:    {cost:+.0f} us (standard error {error:.0f}), {cost / step:.1%} of the step")
 

@@ -85,7 +85,10 @@ def _judge_cycle(graph: WaitGraph, knot: Sequence[Side], lasted: float) -> Findi
         claim = "sends and receives wait for one another in a cycle"
         return Finding("stall", "collective_mismatch", sorted(side.ranks[0] for side in knot), lasted, claim)
     claim = "ranks wait for one another in different ops"
-    return Finding("stall", "collective_mismatch", fewest_strays(graph, knot), lasted, claim)
+    culprits = fewest_strays(graph, knot)
+    if not culprits and len(knot) == 2 and any(side.wait.transfers for side in knot):
+        culprits = _minority([side.ranks for side in knot])  # its peer is where the rest of the group is
+    return Finding("stall", "collective_mismatch", culprits, lasted, claim)
 
 
 def _judge_rendezvous(graph: WaitGraph, side: Side, lasted: float) -> Finding | None:

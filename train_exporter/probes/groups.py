@@ -130,10 +130,12 @@ def _rendezvous(recorder: Recorder, call: str, address: str, timeout: Any) -> It
     done = {"number": recorder.rendezvous_calls}
     recorder.board.write(layout.RENDEZVOUS, {**done, "call": call, "address": address, "at": now, "timeout": seconds})
     entered = recorder.base != STARTUP and recorder.enter(PEERS, now)
+    recorder.making_group = True
     try:
         yield
         recorder.slots[layout.PROGRESS_AT] = monotonic()
     finally:
+        recorder.making_group = False
         recorder.board.write(layout.RENDEZVOUS, done)
         if entered:
             recorder.leave(monotonic())

@@ -47,6 +47,7 @@ class Recorder:
         self.step_began = 0.0
         self.failed_with = 0, 0.0  # the id of the exception on the board, and when it was first seen
         self.rendezvous_calls = 0
+        self.making_group = False  # torch then changes maps that the flight recorder reads without a lock
         self.tasks: list[tuple[str, Callable[[float], None]]] = []  # for the housekeeping thread, with their probes
         slots[layout.STARTED_AT] = slots[PHASE_SINCE] = slots[STEP_AT] = started_at
         slots[PROGRESS_AT] = slots[layout.HEARTBEAT_AT] = monotonic()

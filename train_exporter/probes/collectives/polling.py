@@ -42,7 +42,7 @@ class Poller:
         self._settle_devices(now)
         if ledger.sampler.timing:
             self._unseen.clear()
-        else:
+        elif not ledger.recorder.making_group:
             self._find_unseen_on_host([channel for channel in channels if not channel.runs_ahead], now)
         if now >= self._timeouts_at:
             self._timeouts_at = now + _TIMEOUT_REFRESH_SECONDS
@@ -69,7 +69,7 @@ class Poller:
 
     def _settle_devices(self, now: float, last_time: bool = False) -> None:
         channels = [channel for channel in self._channels() if channel.runs_ahead]
-        if not channels or self._before_capture is not None:
+        if not channels or self._before_capture is not None or self._ledger.recorder.making_group:
             return
         sequences = {channel: channel.sequence() for channel in channels}
         read = self._nccl.settle(channels, now, last_time)
