@@ -72,7 +72,7 @@ def test_a_collector_that_is_down_costs_no_memory_and_holds_nothing_up(start, do
     age = job.metrics_when(lambda metrics: metrics.select("train_culprit_info")).value("train_progress_age_seconds")
     print(f"{before / 1e6:.1f} MB, then {growth / 1e6:+.1f}; verdict after {age:.1f} s")
     print(f"{len(scrapes)} scrapes: median {statistics.median(scrapes):.3f} s, longest {max(scrapes):.3f} s")
-    assert growth < 3e6  # keeping 10,000 spans takes 6 MB
+    assert growth < 3e6  # keeping 10,000 spans takes 5 MB
     assert age < 3 + 7  # less than one export's timeout
     assert "127.0.0.1" in only_complaint(job)
 
