@@ -53,9 +53,14 @@ def claimed_local_size(environ: Mapping[str, str]) -> int | None:
     return number(environ, *_LOCAL_SIZE)
 
 
-def identify(environ: Mapping[str, str]) -> Launch:
-    """`environ` is the environment from before the user's code could change it."""
+def identify(environ: Mapping[str, str], joining: str = "") -> Launch:
+    """`environ` is the environment from before the user's code could change it. `joining` is a rendezvous address."""
     launcher = find_launcher(environ)
+    if joining and launcher.pid == os.getpid() and not _starts_own_ranks(environ):
+        # Ranks that were started by hand, with their numbers as arguments, share nothing but this address.
+        host, _, port = joining.rpartition(":")
+        environ = {**environ, "RANK": "0", "MASTER_ADDR": host or "localhost", "MASTER_PORT": port}
+        launcher = find_launcher(environ)
     multi_node = _multi_node(environ, launcher)
     job, name_agreed = job_name(environ, launcher, _script(), multi_node)
     return Launch(
@@ -67,6 +72,13 @@ def identify(environ: Mapping[str, str]) -> Launch:
         attempt=sum(number(environ, name) or 0 for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")),
         name_agreed=name_agreed,
     )
+
+
+def _starts_own_ranks(environ: Mapping[str, str]) -> bool:
+    """As Lightning's first rank does. Those find their job by their parent."""
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    has_children = multiprocessing is not None and bool(multiprocessing._children)
+    return has_children or os.environ.get("LOCAL_RANK") != environ.get("LOCAL_RANK")
 
 
 def _multi_node(environ: Mapping[str, str], launcher: Launcher) -> bool:

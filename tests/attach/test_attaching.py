@@ -67,6 +67,8 @@ def test_start_works_after_the_group_exists_and_stop_undoes_every_hook(launch):
         def train(rank):
             step = trainer()
             step()
+            train_exporter.start(job="by hand"), train_exporter.stop()  # torch keeps the last kernel, and so one board
+            gc.collect()
             before = hooks()
             for _ in range(20):
                 train_exporter.start(job="by hand", grace="1h")

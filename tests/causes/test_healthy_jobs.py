@@ -46,6 +46,50 @@ def test_a_cancelled_job_is_no_incident(launch):
     assert not job.incidents(), job.log
 
 
+def test_ranks_that_handle_a_cancellation_a_step_apart_are_no_incident(launch):
+    source = """
+        def train(rank):
+            stopping, step = [], trainer(0.01)
+            signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+            for number in itertools.count():
+                if number == 5:
+                    signal.raise_signal(signal.SIGTERM)
+                if stopping and number >= 5 + rank:
+                    break
+                step()
+        fork_ranks(train)
+    """
+    job = launch(source, ranks=0, stall_after=3)
+    job.wait()
+    job.metrics_when(lambda metrics: metrics.value("train_rank_state", state="cancelled") == 2)
+    assert not job.incidents(), job.log
+
+
+def test_the_limit_learns_from_silence_but_not_from_waiting_for_a_busy_peer(launch):
+    source = """
+        def train(rank):
+            step = trainer()
+            for _ in range(5):
+                step()
+            time.sleep(1.5)
+            for batch in DataLoader(Samples(90 * rank)):
+                time.sleep(0.1)
+            for _ in range(25):
+                step(), time.sleep(0.1)
+            report("evaluated")
+            wait_until_told("pause")
+            time.sleep(8)
+            while True:
+                step()
+        fork_ranks(train)
+    """
+    job = launch(source, ranks=0)
+    job.report("evaluated")
+    assert job.metrics().by_rank("train_stall_limit_seconds") == {0: 15, 1: 15}
+    job.tell("pause")
+    job.metrics_when(lambda metrics: metrics.value("train_stall_limit_seconds", rank=0) >= 24)
+
+
 def test_a_prompt_that_waits_for_its_user_is_no_stall(launch):
     job = launch(
         "os.execv(sys.executable, [sys.executable, '-i'])", ranks=0, stall_after=1, popen={"stdin": subprocess.PIPE}

@@ -41,6 +41,8 @@ FAULTS = {
     ),
     "raises": ("def fault(): int('n/a')", "dead", "exited_early", [1], "fault"),
     "returns": ("def fault(): sys.exit(0)", "dead", "exited_early", [1], None),
+    "exits_with_an_error": ("def fault(): sys.exit(3)", "dead", "exited_early", [1], "fault"),
+    "exits_at_once": ("def fault(): os._exit(0)", "dead", "exited_early", [1], None),
     "killed": ("def fault(): os.kill(os.getpid(), signal.SIGKILL)", "dead", "dead", [1], None),
 }
 
@@ -95,6 +97,45 @@ def test_a_blocked_loader_worker_is_named_with_its_line_and_recovery_is_noted(la
     assert job.incident(lambda incident: incident["resolved_at"])["cause"] == "dataloader"
     job.metrics_when(lambda metrics: not metrics.select("train_culprit_info"))
     job.until(lambda: "Recovered" in job.log)
+
+
+@pytest.mark.parametrize(
+    ("fault", "loop", "verdict"),
+    [
+        ("int('n/a')", "for batch in loader: step(batch)", ("dead", "exited_early", [0])),
+        ("time.sleep(3600)", "while True: step(prefetched.get())", ("stall", "dataloader", [0])),
+    ],
+    ids=["raises", "blocks behind a prefetching thread"],
+)
+def test_a_workers_own_line_is_named(launch, fault, loop, verdict):
+    source = f"""
+        import queue
+        def read_sample(index):
+            if index == 9:
+                {fault}
+        loader = DataLoader(Samples(read=read_sample), num_workers=2, multiprocessing_context="fork")
+        step, prefetched = trainer(), queue.Queue(2)
+        if "prefetched" in {loop!r}:
+            threading.Thread(target=lambda: [prefetched.put(batch) for batch in loader]).start()
+        {loop}
+    """
+    assert verdict_of(launch(source, ranks=0, stall_after=3), "read_sample") == verdict
+
+
+def test_ranks_started_by_hand_are_one_job_even_with_collectives_on_a_helper_thread(launch):
+    source = """
+        import subprocess
+        from concurrent.futures import ThreadPoolExecutor
+        def fault(): time.sleep(3600)
+        if len(sys.argv) == 1:
+            other = subprocess.Popen([sys.executable, __file__, "1"])
+        rank, step, pool = join(len(sys.argv) - 1), trainer(), ThreadPoolExecutor(1)
+        step()
+        if rank == 1:
+            fault()
+        pool.submit(dist.all_reduce, torch.ones(1)).result()
+    """
+    assert verdict_of(launch(source, ranks=0, stall_after=3), "fault") == ("stall", "user_code", [1])
 
 
 def test_a_collective_that_all_have_entered_blames_nobody(launch):

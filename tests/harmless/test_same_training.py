@@ -88,6 +88,40 @@ def test_errors_and_ops_that_nobody_waits_for_are_as_without_us(launch):
     assert watched.report("errors") == without.report("errors")
 
 
+def test_a_signals_exception_is_never_lost_in_our_hooks_nor_breaks_a_reduction(launch):
+    source = """
+        import gc
+        class Preempted(Exception): pass
+        def preempt(*_): raise Preempted
+        def interrupted(work, seconds):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                work()
+                time.sleep(5)
+            except Preempted:
+                return True
+        def train(rank):
+            assert signal.signal(signal.SIGALRM, preempt) == signal.SIG_DFL
+            assert signal.getsignal(signal.SIGALRM) is preempt
+            model = DDP(torch.nn.Sequential(*(torch.nn.Linear(1000, 1000) for _ in range(3))), bucket_cap_mb=1)
+            heap = [[] for _ in range(300_000)]
+            for _ in range(2):
+                model(torch.randn(2, 1000)).sum().backward()
+            caught = [interrupted(gc.collect, 0.002), interrupted(model(torch.randn(2000, 1000)).sum().backward, 0.01)]
+            model(torch.randn(2, 1000)).sum().backward()
+            del heap
+            for number in range(300):
+                next(batches := iter(DataLoader(Samples())))
+                caught.append(interrupted(lambda: [next(batches) for _ in range(50)], 0.0001 + number * 1e-6))
+            report("caught", all(caught))
+        fork_ranks(train, 1)
+    """
+    job = launch(source, ranks=0)
+    assert job.wait() == 0, job.log
+    assert job.report("caught")
+    assert "not affected" not in job.log
+
+
 def test_ctrl_c_ends_a_piped_job_at_once_and_nothing_of_ours_is_left(launch):
     pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     job = launch("step = trainer(0.01)\nwhile True: step()", ranks=0, popen=pipe)

@@ -68,9 +68,10 @@ class Supervisor:
                 warn(f"cannot run {self._command[0]}: {error.strerror}")
                 return 127 if isinstance(error, FileNotFoundError) else 126
             while (status := _reap(child.pid)) is None:
-                info = signal.sigtimedwait(awaited, 0.5)
+                # Not sigtimedwait: if we are stopped past its timeout, Python returns a signal that never came.
+                info = signal.sigwaitinfo(awaited)
                 self._hear_ranks()
-                if info is not None and info.si_signo != signal.SIGCHLD:
+                if info.si_signo != signal.SIGCHLD:
                     self._pass_on(info, child.pid, witness.stdout.fileno())
             child.returncode = status
         finally:
@@ -137,7 +138,7 @@ class Supervisor:
             )
         links = self._tell_watchers({"type": "end", "pid": child, "status": status})
         deadline = time.monotonic() + 5.0
-        while links and time.monotonic() < deadline and signal.sigtimedwait(_CANCELLING, 0) is None:
+        while links and time.monotonic() < deadline and signal.sigpending().isdisjoint(_CANCELLING):
             for link in select.select(links, [], [], 0.05)[0]:
                 message = sockets.receive(link)[0]
                 for line in (message or {}).get("lines", ()):

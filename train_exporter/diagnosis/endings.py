@@ -93,7 +93,7 @@ def _has_left(rank: Rank) -> bool:
 
 
 def _left_too_soon(graph: WaitGraph, rank: Rank) -> bool:
-    if not _has_left(rank) or rank.failure is not None:
+    if not (_has_left(rank) or rank.state == "finished") or rank.failure is not None:
         return False
     devices = [group for group in rank.groups if group.runs_ahead]
     return not devices or any(group.entered < graph.positions.furthest[group.name, group.members] for group in devices)

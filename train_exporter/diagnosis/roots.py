@@ -50,7 +50,17 @@ def overdue_roots(graph: WaitGraph) -> Finding | None:
     if not any(rank.overdue_seconds > 0 for rank in free):
         return None
     roots = [rank for rank in free if rank.overdue_seconds > -_TOGETHER_SECONDS]
-    return stall_of(graph, [rank for rank in roots if rank.rank in graph.awaited] or roots)
+    return stall_of(graph, [rank for rank in roots if rank.rank in graph.awaited] or _hindmost(graph, roots))
+
+
+def _hindmost(graph: WaitGraph, roots: Sequence[Rank]) -> Sequence[Rank]:
+    """A rank whose collectives run on a helper thread shows no wait, but has entered an op that the culprit has not."""
+
+    def is_ahead(rank: Rank) -> bool:
+        entered = graph.positions.entered
+        return any(g.completed < g.entered > entered[g.name, g.members] for g in rank.groups if not g.runs_ahead)
+
+    return [rank for rank in roots if not is_ahead(rank)] or roots
 
 
 def _by_elimination(graph: WaitGraph) -> list[Rank]:

@@ -57,9 +57,9 @@ class Tracker:
             return known.verdict.kind == "dead" and not any(rank.live for rank in snapshot.ranks)
         if known.verdict.kind == "near_timeout":
             return any(rank.failure and rank.failure.from_peer for rank in snapshot.ranks) and verdict.cause != "dead"
-        dying = verdict.kind == "dead" or any(
-            rank.failure or rank.state in ("failed", "cancelled") for rank in snapshot.ranks
-        )
+        gone_before = {rank.rank for rank in known.snapshot.ranks if not rank.live and known.verdict.kind != "dead"}
+        since = (rank for rank in snapshot.ranks if rank.rank not in gone_before)
+        dying = verdict.kind == "dead" or any(rank.failure or rank.state in ("failed", "cancelled") for rank in since)
         return dying and (known.verdict.conclusive or not verdict.conclusive)
 
     def _may_relapse(self, known: Incident, verdict: Verdict, now: float) -> bool:

@@ -16,6 +16,7 @@ _RUNTIME_FILE = re.compile(
     r"^<(?!stdin|ipython|python-input)|^$|/train_exporter/|-packages/torch/|/torchinductor_|/bin/[^/.]+$"
     r"|/torch/(autograd|cuda|distributed|multiprocessing|nn|optim|utils|_\w+|serialization)(/|\.py)"
 )
+_RESUMED = re.compile(r"^torch_dynamo_resume_in_(.+)_at_\d+$")  # what follows a graph break in a compiled function
 
 
 @lru_cache(maxsize=4096)
@@ -29,7 +30,7 @@ def _origin(file: str) -> int:
 
 def _innermost(frames: Iterable[Frame], origin: int) -> Frame | None:
     frame = next((frame for frame in frames if _origin(frame.file) == origin), None)
-    return frame and replace(frame, file=frame.file.rpartition("/")[2])
+    return frame and replace(frame, function=_RESUMED.sub(r"\1", frame.function), file=frame.file.rpartition("/")[2])
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
@@ -63,7 +64,8 @@ def awaited_worker(rank: Rank) -> tuple[int, Process] | None:
         return None
     if rank.awaited_worker is not None and 0 <= rank.awaited_worker < len(rank.workers):
         return rank.awaited_worker, rank.workers[rank.awaited_worker]
-    return None
+    # A loader that takes batches in any order waits for all of its workers.
+    return next(((number, worker) for number, worker in enumerate(rank.workers) if worker_frame(worker)), None)
 
 
 def where_stopped(rank: Rank) -> Frame | None:

@@ -52,6 +52,8 @@ def install(exporter: Exporter, torch: Any) -> None:
                     ledger.sampler.backward_ended(now)
                 if recorder.tracing:
                     recorder.board.add_event(EVENT_BACKWARD, began, now)
+            while recorder.put_off:
+                recorder.put_off.pop(0)()
 
     exporter.patches.replace_everywhere(torch.autograd.graph, "_engine_run_backward", _engine_run_backward)
     exporter.sees_backward = True

@@ -17,7 +17,18 @@ from train_exporter.board import layout
 from train_exporter.board.board import Board
 from train_exporter.board.vocabulary import PROBES
 from train_exporter.launch import identify
-from train_exporter.probes import backward, checkpoints, compiling, device, endings, garbage, groups, loader, steps
+from train_exporter.probes import (
+    backward,
+    checkpoints,
+    compiling,
+    device,
+    endings,
+    garbage,
+    groups,
+    loader,
+    signals,
+    steps,
+)
 from train_exporter.probes.collectives import calls
 from train_exporter.probes.housekeeping import Housekeeper
 from train_exporter.probes.link import Link
@@ -29,6 +40,7 @@ from train_exporter.terminal import warn
 
 _SPARE_DESCRIPTORS = 32
 _TORCH_PROBES = (
+    ("lifecycle", signals.install),
     ("compile", compiling.install),
     ("steps", steps.install),
     ("backward", backward.install),
@@ -38,6 +50,11 @@ _TORCH_PROBES = (
     ("checkpoints", checkpoints.install),
 )
 _TRACE_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
+
+
+def _tracing() -> bool:
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return not disabled and any(os.environ.get(name) for name in _TRACE_VARIABLES)
 
 
 def _check_spare_descriptors() -> None:
@@ -63,7 +80,7 @@ class Exporter:
         self.torch: Any = None
         self.work_before_activation = 0.0
         self.sees_backward = False
-        self.tracing = any(os.environ.get(name) for name in _TRACE_VARIABLES)
+        self.tracing = _tracing()
         self._initial_environ, self._given, self._serve_on_thread = initial_environ, given, serve_on_thread
         self._started_at = endings.process_start()
         self._passive = self._stopped = False
@@ -81,29 +98,30 @@ class Exporter:
         with self.guard("collectives"):
             groups.adopt_existing(self)
 
-    def activate(self) -> Recorder | None:
+    def activate(self, joining: str = "") -> Recorder | None:
+        """`joining` is the address at which the process is about to meet other ranks."""
         if self._passive or not self._activating.acquire(blocking=False):
             return self.recorder
         try:
             self._passive = True
             if not loader.in_worker(self.torch):
                 with self.guard("watcher"):
-                    self._become_rank()
+                    self._become_rank(joining)
         finally:
             self._activating.release()
         return self.recorder
 
-    def _become_rank(self) -> None:
+    def _become_rank(self, joining: str) -> None:
         _check_spare_descriptors()
         self.settings, problems = load(os.environ, self._given)
         if RUN_VARIABLE not in os.environ:  # `run` has pointed them out
             problems += misspelt_variables(os.environ)
-        recorder = Recorder(Board(), self._started_at, self.tracing)
+        recorder = Recorder(Board(), self._started_at, _tracing())
         if self.work_before_activation:
             recorder.worked = self.work_before_activation
             recorder.begin_training(recorder.worked)
         groups.publish_identity(recorder, self.torch)
-        launch = identify(self._initial_environ)
+        launch = identify(self._initial_environ, joining)
         if not launch.name_agreed and self.settings.job is None:
             problems.append("other nodes may give this job another name, and so count as another job; set `--job`")
         link = Link(launch, self.settings, problems, recorder.board, self._serve_on_thread)
@@ -121,6 +139,8 @@ class Exporter:
 
     def failed(self, probe: str, error: BaseException) -> None:
         """Logs a probe's first failure, and counts all."""
+        if signals.raised_by_handler(error):
+            raise error
         self._errors[probe] = count = self._errors.get(probe, 0) + 1
         if self.recorder is not None:
             self.recorder.slots[layout.PROBE_ERRORS + PROBES.index(probe)] = count
@@ -157,6 +177,8 @@ class Exporter:
             return
         with self.guard("lifecycle"):
             housekeeper.stop()
+            for action in recorder.on_end:
+                action()
             if recorder.ledger is not None:
                 recorder.ledger.close()
             recorder.board.close()
@@ -170,5 +192,7 @@ class Exporter:
             with self.guard("lifecycle"):
                 recorder.board.disown()
                 housekeeper.link.forked()
+                for action in recorder.on_end:
+                    action()
                 if recorder.ledger is not None:
                     recorder.ledger.abandon()

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, urlsplit
 from train_exporter import launch
 from train_exporter.board import layout
 from train_exporter.board.vocabulary import FINISHING, PEERS, STARTUP
-from train_exporter.probes import device, endings
+from train_exporter.probes import device, failures
 from train_exporter.probes.collectives import flight_recorder
 from train_exporter.probes.collectives.ledger import ledger_of
 from train_exporter.probes.compiling import uncompiled
@@ -58,13 +58,16 @@ def install(exporter: Exporter, torch: Any) -> None:
     @uncompiled
     @wraps(join)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        if (recorder := exporter.activate()) is None or c10d.is_initialized():
-            return join(*args, **kwargs)
+        arguments: dict[str, Any] = {}
         address, timeout = "", None
+        with suppress(TypeError, ValueError, AttributeError):  # torch will say what is wrong
+            arguments = inspect.signature(join).bind_partial(*args, **kwargs).arguments
+            address = _address(arguments)
+        alone = arguments.get("world_size") == 1 or address == ":"
+        if (recorder := exporter.activate("" if alone else address)) is None or c10d.is_initialized():
+            return join(*args, **kwargs)
         with exporter.guard("collectives"):
-            address, timeout = _prepare_to_join(
-                exporter, recorder, inspect.signature(join).bind_partial(*args, **kwargs).arguments
-            )
+            timeout = _prepare_to_join(exporter, recorder, arguments)
         with _rendezvous(recorder, "init_process_group", address, timeout):
             result = join(*args, **kwargs)
         with exporter.guard("collectives"):
@@ -86,18 +89,35 @@ def install(exporter: Exporter, torch: Any) -> None:
     @uncompiled
     @wraps(destroy)
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
+        group = args[0] if args else kwargs.get("group")
+        subgroup = None if group is c10d.GroupMember.WORLD else group
+        # Called from `finally`, this is where a crash first shows: peers fail as soon as the group is gone.
+        error = sys.exc_info()[1] if subgroup is None else None
         if (recorder := exporter.recorder) is not None:
             with exporter.guard("collectives"):
-                group = args[0] if args else kwargs.get("group")
-                _leave(recorder, None if group is c10d.GroupMember.WORLD else group)
-        return destroy(*args, **kwargs)
+                _leave(recorder, subgroup, error)
+        result = destroy(*args, **kwargs)  # on NCCL this may hang, and the exception then stands
+        if recorder is not None and error is not None:
+            with exporter.guard("lifecycle"):
+                failures.record_exception(recorder, error, caught=True)
+        return result
 
     exporter.patches.replace_everywhere(c10d, "init_process_group", init_process_group)
     exporter.patches.replace_everywhere(c10d, "_new_group_with_tag", _new_group_with_tag)
     exporter.patches.replace_everywhere(c10d, "destroy_process_group", destroy_process_group)
 
 
-def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str, Any]) -> tuple[str, Any]:
+def _address(arguments: dict[str, Any]) -> str:
+    url = urlsplit(arguments.get("init_method") or "env://")
+    if arguments.get("store") is not None:
+        return ""
+    if url.scheme == "env":
+        return f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"[:200]
+    return str(url.netloc or url.path)[-200:]
+
+
+def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str, Any]) -> Any:
+    """Returns the timeout that will apply."""
     torch = exporter.torch
     url = urlsplit(arguments.get("init_method") or "env://")
     query = {name: int(values[0]) for name, values in parse_qs(url.query).items() if values[0].isdecimal()}
@@ -111,15 +131,9 @@ def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str
     recorder.board.write(layout.FAILURE, None)  # the script has caught it, and tries again
     if recorder.undeclared_base == FINISHING:
         recorder.set_base(STARTUP, monotonic())
-    if arguments.get("store") is not None:
-        address = ""
-    elif url.scheme == "env":
-        address = f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
-    else:
-        address = url.netloc or url.path
     constants, backend = torch.distributed.constants, str(arguments.get("backend"))
     default = constants.default_pg_nccl_timeout if backend == "nccl" else constants.default_pg_timeout
-    return address[:200], arguments.get("timeout") or default
+    return arguments.get("timeout") or default
 
 
 @contextmanager
@@ -141,13 +155,12 @@ def _rendezvous(recorder: Recorder, call: str, address: str, timeout: Any) -> It
             recorder.leave(monotonic())
 
 
-def _leave(recorder: Recorder, subgroup: Any) -> None:
+def _leave(recorder: Recorder, subgroup: Any, error: BaseException | None) -> None:
     if recorder.ledger is not None:
         recorder.ledger.forget(subgroup)
     if subgroup is None:
-        # Called from `finally`, this is where a crash first shows: peers fail as soon as the group is gone.
-        if (error := sys.exc_info()[1]) is not None:
-            endings.record_exception(recorder, error, caught=True)
+        if error is not None:
+            failures.record_exception(recorder, error)
         else:
             recorder.slots[layout.PROGRESS_AT] = monotonic()
         recorder.slots[layout.LEFT_GROUP_AT] = now = monotonic()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
 
 from train_exporter.board import layout
-from train_exporter.probes.endings import describe_stack
+from train_exporter.probes.frames import current_frames, describe_stack
 from train_exporter.probes.link import Link
 from train_exporter.probes.recorder import Recorder
 
@@ -44,6 +44,7 @@ class Housekeeper:
         while not self._running.acquire(timeout=PERIOD_SECONDS):
             recorder.slots[layout.HEARTBEAT_AT] = now = monotonic()
             self._run("watcher", self._tend_link, now)
+            self._run("lifecycle", self._follow_training_thread, now)
             for probe, task in recorder.tasks:
                 self._run(probe, task, now)
 
@@ -53,13 +54,20 @@ class Housekeeper:
         except Exception as error:
             self._failed(probe, error)
 
+    def _follow_training_thread(self, now: float) -> None:
+        """When a thread that trained has ended, the script goes on in the main one."""
+        recorder, main = self._recorder, threading.main_thread()
+        task = f"/proc/self/task/{int(recorder.slots[layout.TRAINING_THREAD])}"
+        if recorder.thread != main.ident and not os.path.exists(task):
+            recorder.adopt_thread(main)
+
     def _tend_link(self, now: float) -> None:
         if self.link.tend(now):
             self._publish_stacks(now)
 
     def _publish_stacks(self, now: float) -> None:
         """For where py-spy is denied. Only function, file and line are taken."""
-        frames = sys._current_frames()
+        frames = current_frames()
         threads = [
             {"name": thread.name[:80], "ident": thread.ident, "id": thread.native_id, "frames": describe_stack(frame)}
             for thread in threading.enumerate()[:_MOST_THREADS]

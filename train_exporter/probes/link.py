@@ -82,6 +82,9 @@ class Link:
                 raise
         else:
             self._start_watcher(self._listener)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
         try:
             link = sockets.connect(self._name)
         except ConnectionRefusedError:  # the winner of the election has yet to listen
@@ -120,6 +123,9 @@ class Link:
             self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._watcher_pid), 0, 0, 0)
 
     def close(self) -> None:
+        if self._socket is None:  # a rank that ends before its next try would never be known
+            with suppress(OSError):
+                self._hand_over()
         if self._socket is not None:
             self._socket.close()
         if self._embedded is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable
 from functools import wraps
-from threading import get_ident
+from threading import get_ident, get_native_id
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
@@ -15,6 +15,7 @@ from train_exporter.board.layout import (
     BATCHES,
     LOADER_HISTOGRAM,
     LOADER_STARTUP_SECONDS,
+    PREFETCHING_THREAD,
     PROGRESS_AT,
     SAMPLES,
     SLOW_BATCHES,
@@ -41,6 +42,8 @@ def begin_wait(recorder: Recorder, now: float) -> bool | None:
     if thread in recorder.reading or (recorder.manual_input and thread != recorder.thread):
         return None
     recorder.reading.add(thread)
+    if thread != recorder.thread:
+        recorder.slots[PREFETCHING_THREAD] = get_native_id()
     return recorder.enter(INPUT, now)
 
 
@@ -48,6 +51,8 @@ def end_wait(recorder: Recorder, entered: bool, now: float) -> None:
     recorder.reading.discard(get_ident())
     if entered:
         recorder.leave(now)
+    else:
+        recorder.slots[PREFETCHING_THREAD] = 0.0
 
 
 def count_batch(recorder: Recorder, began: float, now: float, samples: int | None) -> None:

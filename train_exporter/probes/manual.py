@@ -7,7 +7,7 @@ from contextlib import ContextDecorator
 from numbers import Real
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from train_exporter.board import layout
 from train_exporter.board.vocabulary import PHASES
@@ -115,7 +115,10 @@ def _publish_declared(recorder: Recorder) -> float:
 def watched(exporter: Exporter, iterable: Iterable[Batch]) -> Iterable[Batch]:
     if isinstance(iterable, Iterator):
         return _WatchedIterator(exporter, iterable)
-    return (_WatchedSized if isinstance(iterable, Sized) else _Watched)(exporter, iterable)
+    wrapper: Any = _WatchedSized if isinstance(iterable, Sized) else _Watched
+    if exporter.torch is not None and isinstance(iterable, dataset := exporter.torch.utils.data.IterableDataset):
+        wrapper = type(wrapper.__name__, (wrapper, dataset), {})  # a DataLoader goes by the type
+    return cast("Iterable[Batch]", wrapper(exporter, iterable))
 
 
 class _Watched(Generic[Batch]):

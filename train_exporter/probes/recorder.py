@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from threading import get_ident, get_native_id
+from threading import Thread, get_ident, get_native_id
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -47,15 +47,17 @@ class Recorder:
         self.step_began = 0.0
         self.failed_with = 0, 0.0  # the id of the exception on the board, and when it was first seen
         self.rendezvous_calls = 0
+        self.put_off: list[Callable[[], object]] = []  # signal handlers that wait for the end of the backward pass
+        self.on_end: list[Callable[[], None]] = []  # for when the process stops being a rank, as in a forked child
         self.making_group = False  # torch then changes maps that the flight recorder reads without a lock
         self.tasks: list[tuple[str, Callable[[float], None]]] = []  # for the housekeeping thread, with their probes
         slots[layout.STARTED_AT] = slots[PHASE_SINCE] = slots[STEP_AT] = started_at
         slots[PROGRESS_AT] = slots[layout.HEARTBEAT_AT] = monotonic()
         self.adopt_thread()
 
-    def adopt_thread(self) -> None:
-        self.thread = get_ident()
-        self.slots[layout.TRAINING_THREAD] = get_native_id()
+    def adopt_thread(self, thread: Thread | None = None) -> None:
+        self.thread = (thread and thread.ident) or get_ident()
+        self.slots[layout.TRAINING_THREAD] = (thread and thread.native_id) or get_native_id()
 
     def enter(self, phase: int, now: float) -> bool:
         """Begins a phase unless an outer one is running. If this returns True, call `leave`."""
@@ -100,6 +102,9 @@ class Recorder:
     def end_step(self, now: float) -> None:
         if self.undeclared_base != COMPUTE:
             self.begin_training(now)
+        if self.reading or self.phase != self.base:  # a signal's exception may have cut one of our hooks short
+            self.reading.discard(self.thread)
+            self._switch(self.base, now)
         slots, began = self.slots, self.step_began
         self.board.observe(STEP_HISTOGRAM, now - began)
         if self.tracing:

@@ -7,12 +7,30 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 
 from train_exporter.watcher.loop import Watcher
 
 
+# A loader worker that is forked while one of our threads imports would hang on importing the same module itself.
+_IMPORTED_ON_FIRST_USE = (
+    "hmac",
+    "importlib.metadata",
+    "train_exporter.outputs.discovery",
+    "train_exporter.outputs.metrics.exposition",
+    "train_exporter.outputs.notify",
+    "train_exporter.outputs.page.document",
+    "train_exporter.outputs.urls",
+    "train_exporter.watcher.gpu_watch",
+    "train_exporter.watcher.nvml",
+)
+
+
 class EmbeddedWatcher:
     def __init__(self, listener: socket.socket) -> None:
+        for module in _IMPORTED_ON_FIRST_USE:
+            with suppress(ImportError):  # the part that needs it will say so
+                import_module(module)
         self._watcher = Watcher(listener)
         self._thread = threading.Thread(target=self._run, name="train-exporter-watcher", daemon=True)
         self._thread.start()

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from train_exporter.board import layout
 from train_exporter.diagnosis.goodput import Goodput
-from train_exporter.diagnosis.limits import Gap, learned_limit, with_gap
+from train_exporter.diagnosis.limits import learned_limit
+from train_exporter.diagnosis.where import training_thread
 from train_exporter.launch import Launch
 from train_exporter.settings import Settings
 from train_exporter.snapshot import Exit, Process, Rank, Snapshot
 from train_exporter.watcher.evidence import Evidence
+from train_exporter.watcher.gaps import GapFinder
 from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
 from train_exporter.watcher.health import Health
 from train_exporter.watcher.member import Member
@@ -51,8 +53,7 @@ class LocalJob:
         self._oom_kills = self._node.oom_kills or 0
         self._processes: dict[int, Process] = {}
         self._refreshed_at = self._slow_facts_at = time.monotonic()
-        self._gaps: list[Gap] = []
-        self._waiting: dict[int, tuple[float, bool, bool]] = {}  # by pid: its last progress, and what the gap since is
+        self._gaps = GapFinder()
 
     def is_restart(self, attempt: int) -> bool:
         return attempt > self.attempt or bool(self.ranks and all(rank.ended_at is not None for rank in self.ranks))
@@ -81,7 +82,7 @@ class LocalJob:
         self.members = [member for member in self.members if member not in helpers]
         live = [member for member in self.ranks if member.ended_at is None]
         if elapsed > 5:  # we were suspended too, most likely with the whole job
-            self._waiting.clear()
+            self._gaps.forget_pauses()
             for member in live:
                 member.progress_floor = now
         thorough = now - self._slow_facts_at >= _SLOW_FACTS_SECONDS or self.evidence.suspicious
@@ -93,7 +94,8 @@ class LocalJob:
                 self._node = self._node_reader.read()
         with self._health.guard("processes"):
             self._read_processes(live, now, elapsed, thorough)
-        self._learn_gaps(live, now)
+        sees_all = all(len(self.ranks) >= (member.identity.get("world_size") or 1) for member in live)
+        self._gaps.observe(live, sees_all, self._usual_limit(now), now)
 
     def _read_processes(self, live: list[Member], now: float, elapsed: float, thorough: bool) -> None:
         before, self._processes = self._processes, {}
@@ -107,34 +109,9 @@ class LocalJob:
                 known = None if thorough else before.get(pid)
                 self._processes[pid] = known or self._process_reader.read(pid)
 
-    def _learn_gaps(self, live: list[Member], now: float) -> None:
-        limit, waiting = self._usual_limit(now), {}
-        for member in live:
-            slots, progress_at = member.board.slots, member.progress_at
-            since, early, excused = self._waiting.get(member.pid, (progress_at, True, False))
-            if progress_at != since:
-                # A busy rank's progress is newer than the gap's end by up to a tick, which errs on the safe side.
-                if not excused:
-                    seconds = progress_at - since
-                    self._gaps = with_gap(self._gaps, Gap(seconds, now, early, not early and seconds > limit))
-                excused = False
-            excused |= any(slots[slot] for slot in (layout.COMPILING, layout.DECLARED_LIMIT, layout.IDLE))
-            # Waiting for a peer says only what that peer's own gaps do, or what its phase excuses.
-            excused |= bool(slots[layout.BLOCKING_SERIAL] or member.board.read(layout.PENDING)) and self._has_excused(
-                live
-            )
-            waiting[member.pid] = progress_at, not slots[layout.STEPS], excused
-        self._waiting = waiting
-
-    def _has_excused(self, live: list[Member]) -> bool:
-        busy = (layout.COMPILING, layout.DECLARED_LIMIT)
-        return any(member.board.slots[slot] for member in live for slot in busy) or any(
-            member.progress_floor >= self._refreshed_at for member in live
-        )
-
     def _usual_limit(self, now: float) -> float:
         steps = max((int(member.board.slots[layout.STEPS]) for member in self.ranks), default=0)
-        return self._settings.stall_after or learned_limit(self._gaps, now, steps, self._settings.grace)
+        return self._settings.stall_after or learned_limit(self._gaps.gaps, now, steps, self._settings.grace)
 
     def snapshot(self, now: float, detailed: bool = False, record: bool = False) -> Snapshot:
         """`record` adds this moment to the ranks' histories."""
@@ -191,6 +168,10 @@ class LocalJob:
             thirds=member.history.thirds,
             timed_ratio=member.history.timed_ratio,
         )
+        if (prefetcher := int(slots[layout.PREFETCHING_THREAD])) and not rank.pending:
+            thread = training_thread(rank)
+            if thread is not None and thread.blocked_on == "lock":  # it waits for the thread that reads its loader
+                rank = replace(rank, phase="input", training_thread=prefetcher)
         if record and live:
             member.history.add(
                 now, rank, self._node, slots[layout.SLOW_BATCHES], slots[layout.UNTIMED_STEPS], usual_limit

@@ -85,7 +85,7 @@ class Watcher:
                     self.console.open(fds.pop())
                 self._admit(link, message, fds[0])
             elif message.get("type") == "cancel" and self.session is not None:
-                self.session.job.cancelled_at = self.session.job.cancelled_at or message["at"]
+                self.session.job.cancelled_at = message["at"]
             elif message.get("type") == "end":
                 self._command_ended(link, message)
         finally:

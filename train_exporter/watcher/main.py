@@ -19,7 +19,7 @@ def main(listener_fd: int) -> None:
     def cancelled(*_: object) -> None:
         # Slurm signals every process of a job. We stay to serve how the ranks ended, unless none is left.
         if watcher.session is not None:
-            watcher.session.job.cancelled_at = watcher.session.job.cancelled_at or time.monotonic()
+            watcher.session.job.cancelled_at = time.monotonic()
             if watcher.session.last_scrape_due(time.monotonic()) is None and not watcher.has_ranks:
                 watcher.done = True
 

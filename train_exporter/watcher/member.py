@@ -159,9 +159,11 @@ class Member:
         failure = self.board.read(layout.FAILURE)
         if not failure or failure["interrupted"]:
             return None
-        # An exception that was being handled when the group was destroyed counts until the rank shows it survived.
-        moved_on = values[layout.PROGRESS_AT] > failure["at"] and (self.status or 0) == 0
-        if failure["caught"] and moved_on:
+        if values[layout.STEP_AT] > failure["at"]:
+            return None
+        # One that the script was handling when it left the group, or called sys.exit, counts if it ends badly.
+        ended_badly = self.ended_at is not None and self.status != 0
+        if failure["caught"] and not ended_badly and not (failure["from_peer"] and self.ended_at is None):
             return None
         frames = tuple(Frame(*frame) for frame in failure["frames"])
         return Failure(failure["type"], failure["message"], frames, now - failure["at"], failure["from_peer"])

@@ -5,20 +5,35 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
+from train_exporter.board import layout
 from train_exporter.diagnosis.endings import TERMINATED
 from train_exporter.snapshot import Rank, State
 from train_exporter.watcher.member import Member
 
 _TOGETHER_SECONDS = 1.0
+_WIND_DOWN_SECONDS = 120.0
 
 
 def state_of(member: Member, rank: Rank, others: Sequence[Member], cancelled_at: float | None, now: float) -> State:
     """`cancelled_at` is when the job as a whole was told to stop, if we know that it was."""
+    slots = member.board.slots
+    # A signal that training has long outlived was no cancellation.
+    signals = (slots[layout.SIGNALLED_AT], cancelled_at and cancelled_at - _TOGETHER_SECONDS)
+    told_at = min((at for at in signals if at and slots[layout.STEP_AT] < at + _WIND_DOWN_SECONDS), default=None)
     if member.ended_at is None:
-        return "finishing" if rank.returned or rank.left_group else "running" if rank.steps else "starting"
+        winding_down = told_at is not None and member.progress_at > told_at - rank.limit_seconds / 3
+        return (
+            "finishing" if rank.returned or rank.left_group or winding_down else "running" if rank.steps else "starting"
+        )
     broke_at = now - rank.failure.age_seconds if rank.failure else member.ended_at
-    if member.interrupted or (cancelled_at is not None and broke_at > cancelled_at - _TOGETHER_SECONDS):
-        return "finished" if member.status == 0 and not member.interrupted else "cancelled"
+    if (
+        rank.failure is not None
+        and rank.failure.from_peer
+        and any(o.board.slots[layout.SIGNALLED_AT] and o.status == 0 for o in others)
+    ):
+        return "cancelled"  # its peer saw the signal a step sooner
+    if member.interrupted or (told_at is not None and broke_at > told_at):
+        return "cancelled"
     if rank.failure is not None or member.oom_killed:
         return "failed"
     if member.status in TERMINATED:

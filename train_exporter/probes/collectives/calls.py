@@ -135,7 +135,8 @@ def _recording_wait(exporter: Exporter, original: Any) -> Any:
         finally:
             if foreground:
                 ledger.unblock(entered)
-        op.waited = True
+        op.waited, op.watching = True, None  # a weak reference's callback could swallow a signal's exception
+        ledger.by_work.pop(id(work), None)
         if not op.channel.runs_ahead:
             ledger.finish(op, monotonic())
         return result
