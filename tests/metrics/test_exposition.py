@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families as parse_tex
 
 from tests.metrics.generated import everything
 from tests.support import samples
-from train_exporter.board.vocabulary import BUCKET_BOUNDS, PHASES
+from train_exporter.board.vocabulary import BUCKET_BOUNDS, OPS, PHASES
 from train_exporter.diagnosis.verdict import Suspect, Verdict
 from train_exporter.outputs.metrics.exposition import render
 from train_exporter.snapshot import Frame, Group, Histogram, OpTotals, Process, Rank, Rendezvous, Snapshot
@@ -44,6 +44,15 @@ class Scrape:
 @pytest.mark.parametrize(("compact", "most"), [("off", 120), ("on", 30)])
 def test_a_typical_rank_stays_within_its_budget_of_series(story, compact, most):
     assert len(Scrape(*story(), compact).samples) <= 8 * most
+
+
+@pytest.mark.parametrize("kinds", range(6, 11))
+def test_a_rank_that_uses_many_kinds_of_op_stays_within_its_budget_and_keeps_their_totals(kinds):
+    whole, verdict = samples.healthy()
+    ops = tuple(replace(whole.ranks[0].collectives[0], op=op) for op in OPS[1 : kinds + 1])
+    scrape = Scrape(replace(whole, ranks=tuple(replace(rank, collectives=ops) for rank in whole.ranks)), verdict, "off")
+    assert len(scrape.samples) <= 8 * 120
+    assert len(scrape("train_collective_duration_seconds_sum", "rank", "op")) == 8 * kinds
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -11,7 +11,6 @@ from importlib import import_module
 
 from train_exporter.watcher.loop import Watcher
 
-
 # A loader worker that is forked while one of our threads imports would hang on importing the same module itself.
 _IMPORTED_ON_FIRST_USE = (
     "hmac",

@@ -8,6 +8,7 @@ from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows,
 from train_exporter.snapshot import Rank
 
 BOUNDS = (0.01, 0.1, 1.0)
+MOST_OP_SERIES = 40
 MOST_GROUPS = 4
 LONG_WAIT_SECONDS = 5.0  # shorter waits come and go with every step
 
@@ -46,9 +47,11 @@ def _waits(rank: Rank, compact: bool) -> list[Wait]:
     "clock",
 )
 def durations(rank: Rank, _: View) -> Rows:
-    for totals in rank.collectives:
+    # An op takes 4 series without buckets. Past 5 kinds of op, the rarer ones, which come last, give theirs up.
+    with_buckets = (MOST_OP_SERIES - 4 * len(rank.collectives)) // len(BOUNDS)
+    for index, totals in enumerate(rank.collectives):
         clock, histogram = ("device", totals.device) if totals.device.count else ("host", totals.host)
-        yield (totals.op, clock), Buckets.of(histogram, BOUNDS)
+        yield (totals.op, clock), Buckets.of(histogram, BOUNDS if index < with_buckets else ())
 
 
 @rank_rows("train_collective_bytes_total", "counter", "Size of the tensors passed to collectives.", "op")
