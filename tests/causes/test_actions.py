@@ -92,6 +92,7 @@ def test_the_demo_shows_its_verdict_and_leaves_no_rank_behind(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "rank 1 on " in demo.stdout
     assert "in read_sample (train.py:" in demo.stdout
+    assert "still working" not in demo.stdout
     left = [
         p
         for p in psutil.process_iter(["environ", "cmdline"])

@@ -1,18 +1,7 @@
 import pytest
 
-from tests.support.jobs import PROGRAMS, Job
-
+PROGRAM = "collective_cases.py"
 pytestmark = pytest.mark.xdist_group("collective_cases")
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("collectives"), PROGRAMS / "collective_cases.py")
-    try:
-        assert job.wait() == 0, job.log
-        yield job
-    finally:
-        job.close()
 
 
 @pytest.mark.parametrize(
@@ -28,9 +17,9 @@ def job(tmp_path_factory):
         "fast_steps_are_sampled",
     ],
 )
-def test_calls_and_bytes_equal_the_scripts_own(job, case):
+def test_calls_and_bytes_equal_the_scripts_own(cases_job, case):
     for rank in (0, 1):
-        seen = job.report(case, rank)
+        seen = cases_job.report(case, rank)
         counts = {
             op: [calls, seen["changes"][f"train_collective_bytes_total:{op}"]]
             for key, calls in seen["changes"].items()
@@ -38,15 +27,15 @@ def test_calls_and_bytes_equal_the_scripts_own(job, case):
             if name == "train_collective_duration_seconds_count" and calls
         }
         assert counts == seen["result"]
-        assert not [key for key in seen["after"] if "probe_errors" in key], job.log
+        assert not [key for key in seen["after"] if "probe_errors" in key], cases_job.log
 
 
-def test_fast_steps_say_that_they_are_sampled(job):
-    assert job.report("fast_steps_are_sampled")["after"]["train_collective_timed_ratio"] < 0.5
+def test_fast_steps_say_that_they_are_sampled(cases_job):
+    assert cases_job.report("fast_steps_are_sampled")["after"]["train_collective_timed_ratio"] < 0.5
 
 
-def test_a_subgroup_shows_its_own_timeout_and_not_the_users(job):
-    after = job.report("subgroup")["after"]
+def test_a_subgroup_shows_its_own_timeout_and_not_the_users(cases_job):
+    after = cases_job.report("subgroup")["after"]
     timeouts = [value for key, value in after.items() if key.startswith("train_collective_timeout_seconds")]
     assert sorted(timeouts) == [33, 177, 1800]
 
@@ -54,16 +43,16 @@ def test_a_subgroup_shows_its_own_timeout_and_not_the_users(job):
 @pytest.mark.parametrize(
     ("case", "late_rank", "op"), [("late_peer", 1, "all_reduce"), ("late_peer_with_buffers", 0, "broadcast")]
 )
-def test_a_late_peer_shows_as_collective_time_on_the_other_rank(job, case, late_rank, op):
-    waiter, late = job.report(case, 1 - late_rank), job.report(case, late_rank)
+def test_a_late_peer_shows_as_collective_time_on_the_other_rank(cases_job, case, late_rank, op):
+    waiter, late = cases_job.report(case, 1 - late_rank), cases_job.report(case, late_rank)
     delay = late["result"]
     for metric in (f"train_collective_duration_seconds_sum:{op}", "train_phase_seconds_total:peers"):
         assert waiter["changes"][metric] == pytest.approx(delay, rel=0.1)
         assert late["changes"][metric] < 0.1 * delay
 
 
-def test_a_slow_loader_shows_as_wait_on_its_rank_with_worker_start_up_apart(job):
-    slow, quick = (job.report("slow_loader", rank)["changes"] for rank in (0, 1))
+def test_a_slow_loader_shows_as_wait_on_its_rank_with_worker_start_up_apart(cases_job):
+    slow, quick = (cases_job.report("slow_loader", rank)["changes"] for rank in (0, 1))
     assert slow["train_dataloader_wait_seconds_sum"] == pytest.approx(12 * 0.4, rel=0.1)
     assert quick["train_dataloader_wait_seconds_sum"] < 0.1 * 12 * 0.4
     assert slow["train_dataloader_startup_seconds_total"] >= 1.0 <= quick["train_dataloader_startup_seconds_total"]

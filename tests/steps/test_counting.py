@@ -1,18 +1,7 @@
 import pytest
 
-from tests.support.jobs import PROGRAMS, Job
-
+PROGRAM = "step_cases.py"
 pytestmark = pytest.mark.xdist_group("step_cases")
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("steps"), PROGRAMS / "step_cases.py")
-    try:
-        assert job.wait() == 0, job.log
-        yield job
-    finally:
-        job.close()
 
 
 @pytest.mark.parametrize(
@@ -35,9 +24,9 @@ def job(tmp_path_factory):
         "manual_steps",
     ],
 )
-def test_steps_equal_the_scripts_own(job, case):
+def test_steps_equal_the_scripts_own(cases_job, case):
     for rank in (0, 1):
-        seen = job.report(case, rank)
+        seen = cases_job.report(case, rank)
         assert seen["changes"]["train_steps_total"] == seen["result"]
         assert seen["changes"]["train_step_duration_seconds_count"] == seen["result"]
 
@@ -52,33 +41,33 @@ def test_steps_equal_the_scripts_own(job, case):
         ("watch_around_a_loader", 12, 44),
     ],
 )
-def test_each_batch_is_counted_once_and_samples_where_evident(job, case, batches, samples):
-    changes = job.report(case)["changes"]
+def test_each_batch_is_counted_once_and_samples_where_evident(cases_job, case, batches, samples):
+    changes = cases_job.report(case)["changes"]
     assert changes["train_batches_total"] == changes["train_dataloader_wait_seconds_count"] == batches
     assert changes["train_samples_total"] == samples
 
 
-def test_a_watched_loader_still_acts_like_the_loader(job):
-    assert job.report("watch_around_a_loader")["result"] == [6, 4, 6, 6]
+def test_a_watched_loader_still_acts_like_the_loader(cases_job):
+    assert cases_job.report("watch_around_a_loader")["result"] == [6, 4, 6, 6]
 
 
-def test_watch_times_the_wait(job):
-    assert job.report("watch")["changes"]["train_dataloader_wait_seconds_sum"] >= 6 * 0.02
+def test_watch_times_the_wait(cases_job):
+    assert cases_job.report("watch")["changes"]["train_dataloader_wait_seconds_sum"] >= 6 * 0.02
 
 
-def test_manual_counts_replace_ours_and_a_bad_one_is_only_logged(job):
-    changes = job.report("manual_steps")["changes"]
+def test_manual_counts_replace_ours_and_a_bad_one_is_only_logged(cases_job):
+    changes = cases_job.report("manual_steps")["changes"]
     assert (changes["train_samples_total"], changes["train_tokens_total"]) == (40, 400)
-    assert "samples is 'many', but must be a number" in job.log
+    assert "samples is 'many', but must be a number" in cases_job.log
 
 
-def test_checkpoints_compiling_and_the_users_phases_get_their_time(job):
-    seen = job.report("phases")
+def test_checkpoints_compiling_and_the_users_phases_get_their_time(cases_job):
+    seen = cases_job.report("phases")
     for phase, seconds in seen["result"].items():
         assert seen["changes"][f"train_phase_seconds_total:{phase}"] == pytest.approx(seconds, rel=0.1, abs=0.05)
-    assert job.report("compiled_step")["changes"]["train_phase_seconds_total:compile"] > 0.1
+    assert cases_job.report("compiled_step")["changes"]["train_phase_seconds_total:compile"] > 0.1
 
 
-def test_no_probe_but_the_one_that_was_misused_failed(job):
-    after = job.report("manual_steps")["after"]
+def test_no_probe_but_the_one_that_was_misused_failed(cases_job):
+    after = cases_job.report("manual_steps")["after"]
     assert [key for key in after if "probe_errors" in key] == ["train_exporter_probe_errors_total:steps"]

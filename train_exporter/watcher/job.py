@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from train_exporter.board import layout
 from train_exporter.diagnosis.goodput import Goodput
-from train_exporter.diagnosis.limits import learned_limit
+from train_exporter.diagnosis.limits import FLOOR_SECONDS, learned_limit
 from train_exporter.diagnosis.where import training_thread
 from train_exporter.launch import Launch
 from train_exporter.settings import Settings
@@ -48,7 +48,9 @@ class LocalJob:
         self.otlp_dropped: dict[str, int] = {}
         self.gpus = GpuMonitor(health)
         self.gpus.start()
-        self._node_reader, self._process_reader = NodeReader(self.host), ProcessReader()
+        self._node_reader = NodeReader(self.host)
+        # Work from before a stall began must be out of the window by the time of its verdict.
+        self._process_reader = ProcessReader(window_seconds=min(settings.stall_after or FLOOR_SECONDS, 12.5) / 2.5)
         self._node = self._node_reader.read()
         self._oom_kills = self._node.oom_kills or 0
         self._processes: dict[int, Process] = {}
