@@ -57,8 +57,7 @@ class Model(torch.nn.Module):
 
     def forward(self, features, labels=None):
         output = self.layers(features)
-        if not self.training:
-            time.sleep(EVALUATION_BATCH_SECONDS)
+        time.sleep(0 if self.training else EVALUATION_BATCH_SECONDS)  # also a graph break, for torch.compile
         if needs_cache:
             cache_lock.acquire()  # hangs here, with a library's frames above this one and the framework's below
         return output if labels is None else {"loss": (output - labels).square().mean()}
