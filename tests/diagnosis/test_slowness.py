@@ -75,6 +75,12 @@ def test_queueing_for_cores_is_an_incident_only_if_they_are_pinned_or_capped():
     assert story(third(quota_throttled_seconds=5.0)) == ("cpu_affinity", (0,))
 
 
+def test_ranks_that_are_all_pinned_to_one_core_are_all_named():
+    queueing = third(run_queue_seconds=5.0)
+    assert story(queueing, queueing, process=Process(1, cores=(0,))) == ("cpu_affinity", (0, 1))
+    assert story(queueing, queueing, process=Process(1, cores=(0, 1))) == "healthy"
+
+
 def test_an_evenly_input_bound_job_gets_advice_and_its_pauses_are_explained():
     bound = third(input=0.6, slow_batches=25)
     verdict = judge(bound, bound, workers=WORKERS)

@@ -9,6 +9,7 @@ from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.verdict import Cause
 from train_exporter.diagnosis.waits import collectives_over
+from train_exporter.diagnosis.wording import name_ranks
 from train_exporter.snapshot import Rank
 
 _GRAVEST_FIRST: tuple[Cause, ...] = ("gpu", "frozen", "rendezvous", "dataloader", "checkpoint", "user_code")
@@ -32,7 +33,10 @@ def cause_of(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True) -> C
             return "frozen"
         if rank.rank in expected:
             return "rendezvous"
-        return "dataloader" if rank.phase == "input" else "checkpoint" if rank.phase == "checkpoint" else "user_code"
+        phase = rank.phase
+        if not stalled and rank.thirds and (lately := rank.thirds[-1].phase_seconds):
+            phase = max(lately, key=lately.__getitem__)  # a rank that moves is in another phase at each look
+        return "dataloader" if phase == "input" else "checkpoint" if phase == "checkpoint" else "user_code"
 
     return min(map(cause, ranks), key=_GRAVEST_FIRST.index)
 
@@ -83,5 +87,7 @@ def near_timeout(graph: WaitGraph) -> Finding | None:
         return None
     if roots := [rank for rank in free_ranks(graph) if rank.rank in graph.awaited]:
         return Finding("near_timeout", cause_of(graph, roots, stalled=False), [r.rank for r in roots], past_half)
+    if absent := [rank for rank in graph.snapshot.absent_ranks if rank not in graph.ranks]:
+        return Finding("near_timeout", "rendezvous", absent, past_half, f"{name_ranks(absent)} has yet to join")
     claim = "ranks have used half of a timeout, and it does not show for whom they wait"
     return Finding("near_timeout", "unknown", (), past_half, claim, conclusive=graph.snapshot.complete)

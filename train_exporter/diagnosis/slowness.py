@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
@@ -35,9 +36,12 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
     ranks = _stepping(snapshot)
     nodes = {node.host: node for node in snapshot.nodes}
     costs = _laggards(ranks)
-    starved = {
-        rank.rank: cost for rank in ranks if (cost := _starvation(rank, nodes.get(rank.host), rank.rank in costs))
-    }
+    sharing = Counter((rank.host, rank.process.cores) for rank in ranks if rank.process)
+    starved = {}
+    for rank in ranks:
+        crowded = rank.process is not None and sharing[rank.host, rank.process.cores] > len(rank.process.cores)
+        if cost := _starvation(rank, nodes.get(rank.host), rank.rank in costs or crowded):
+            starved[rank.rank] = cost
     if not (costs := costs or starved):
         return None
     culprits = [rank for rank in ranks if rank.rank in costs]
@@ -83,7 +87,7 @@ def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
     return laggards if len(laggards) * 2 <= len(ranks) else {}
 
 
-def _starvation(rank: Rank, node: Node | None, lags: bool) -> float:
+def _starvation(rank: Rank, node: Node | None, suspect: bool) -> float:
     """The share of time that it loses to pinning or a quota. A machine that is simply busy is neither."""
     throttled = [third.quota_throttled_seconds / third.seconds for third in rank.thirds]
     if min(throttled) >= SLOW_SHARE:
@@ -94,7 +98,7 @@ def _starvation(rank: Rank, node: Node | None, lags: bool) -> float:
     if waits_for_input and 0 < len(_worker_cores(rank)) < node.cores:
         queued = all(third.worker_run_queue_seconds >= 0.8 * third.worker_cpu_seconds > 0 for third in rank.thirds)
         return _mean(rank, _phase("input")) if queued else 0.0
-    if lags and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
+    if suspect and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
         queued_shares = [third.run_queue_seconds / third.seconds for third in rank.thirds]
         return fmean(queued_shares) if min(queued_shares) >= SLOW_SHARE else 0.0
     return 0.0
