@@ -63,7 +63,7 @@ groups:
           )
 
       # Each culprit, with when its trouble began by Prometheus' clock. A watcher leaves soon after its last rank, so
-      # its finding is kept until it answers again or the job is whole.
+      # its finding is kept until it answers again, the job is whole, or a new watcher shows that the job restarted.
       - record: train_rank:blamed:timestamp
         expr: |
           max by (namespace, train_job, instance, rank, host, kind, cause, where) (
@@ -75,6 +75,10 @@ groups:
           (train_rank:blamed:timestamp
             unless on (namespace, train_job, instance) train_watcher_world_size
             unless on (namespace, train_job) train_job:whole:info
+            unless on (namespace, train_job) (
+              train_watcher_world_size
+              unless on (namespace, train_job, instance) last_over_time(train_watcher:seen:timestamp[10m])
+            )
             and on (namespace, train_job) train_job:world_size:last)
 
       - record: train_watcher:seen:timestamp
@@ -104,7 +108,7 @@ groups:
       # 2. A watcher holds a dead rank, and live ranks wait somewhere.
       # 3. No watcher holds the root, but every live rank is stalled. This needs a fresh scrape, and a job that was
       #    already halted 45s ago: nodes are scraped at different moments, and a rank that has just stopped waiting
-      #    for a healthy peer looks stalled until its next scrape.
+      #    for a healthy peer looks stalled until its next scrape. So does one whose peer was working, and has finished.
       - alert: TrainingStalled
         expr: |
           group by (namespace, train_job) (
@@ -118,6 +122,7 @@ groups:
               and on (namespace, train_job) train_job:halted:info
               and on (namespace, train_job) train_job:halted:info offset 45s
               unless on (namespace, train_job) train_job:ranks:sum{status="overdue"} > 0
+              unless on (namespace, train_job) last_over_time(train_incident_page_due{kind="stall"}[45s]) == 0
           )
         keep_firing_for: 2m # failed scrapes must not resolve the page and send it again
         labels:
@@ -148,15 +153,20 @@ groups:
               {{- range $i, $_ := printf "train_watcher:waiting_ranks:recent{%s,op=%q}" $job .Labels.op | query | sortByLabel "ranks" }}
                 {{- if not $i }}{{ .Labels.ranks }}{{ else if lt $i 3 }}, {{ .Labels.ranks }}{{ else if eq $i 3 }}, ...{{ end }}
               {{- end }}).
-            {{- end }} Run: train-exporter diagnose --prometheus {{ or $externalURL "URL" }} --job='{{ reReplaceAll "'" "'\\''" $labels.train_job }}'
+            {{- end }} Run: train-exporter diagnose --prometheus {{ or $externalURL "URL" }}
+            {{- with $labels.namespace }} --namespace='{{ reReplaceAll "'" "'\\''" . }}'{{ end }} --job='{{ reReplaceAll "'" "'\\''" $labels.train_job }}'
 
-      # The value is the number of recent restarts for a crash loop, and 0 for a job that is gone.
+      # The value is the number of recent restarts for a crash loop, and 0 for a job that is gone. torchrun counts a
+      # restart only on the node that failed, so the highest count is compared with the highest of half an hour ago.
       - alert: TrainingJobDown
         expr: |
           (
             (
               max by (namespace, train_job) (last_over_time(train_watcher_attempt[1m]))
-              - min by (namespace, train_job) (min_over_time(train_watcher_attempt[30m]))
+              - (
+                max by (namespace, train_job) (max_over_time(train_watcher_attempt[5m] offset 30m))
+                or min by (namespace, train_job) (min_over_time(train_watcher_attempt[30m]))
+              )
               >= 3 # crashLoopRestarts
               or
               max by (namespace, train_job) (resets(train_job:ended_ranks:last{status="failed"}[30m]))

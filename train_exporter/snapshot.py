@@ -182,6 +182,7 @@ class Gpu:
         default_factory=dict
     )  # "correctable", "uncorrectable", "pending", "failed"
     fault: str | None = None  # in words, once it is lost or has had a fatal Xid or ECC error
+    outlived: bool = False  # its rank has gone on training since, so the fault explains no later trouble
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +240,7 @@ class Rank:
     pending: tuple[PendingOp, ...] = ()  # oldest first
     last_ops: tuple[PastOp, ...] = ()  # oldest first; detailed snapshots only
     in_backward: bool = False
+    idle: bool = False  # at a notebook's or REPL's prompt
     rendezvous: Rendezvous | None = None
     rendezvous_calls: int = 0
     left_group: bool = False  # it has destroyed the default process group
@@ -264,6 +266,10 @@ class Rank:
     def overdue_seconds(self) -> float:
         """Positive once the rank has made no progress for its limit."""
         return self.progress_age_seconds - self.limit_seconds
+
+    @property
+    def gpu_failed(self) -> bool:
+        return self.gpu is not None and self.gpu.fault is not None and not self.gpu.outlived
 
     @property
     def suspended(self) -> bool:

@@ -2,7 +2,8 @@
 
 import os
 import select
-import sys
+
+from train_exporter.descriptors import has_stderr
 
 
 def printable(text: str) -> str:
@@ -15,8 +16,7 @@ def printable(text: str) -> str:
 def warn(text: str) -> None:
     """One line on stderr from inside a job, dropped if stderr is full, broken or closed."""
     try:
-        # Without a stderr at start-up, descriptor 2 is whichever file the job opened first.
-        if sys.__stderr__ is not None and not sys.__stderr__.closed:
+        if has_stderr():
             poller = select.poll()
             poller.register(2, select.POLLOUT)
             if poller.poll(0) == [(2, select.POLLOUT)]:

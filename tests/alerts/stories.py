@@ -74,6 +74,8 @@ def run_promtool(folder, test):
 def expected_alert(name, labels, description):
     rule = ALERT_RULES[name]
     annotations = rule["annotations"] | {"description": description}
+    if "namespace" in labels:
+        annotations["description"] = description.replace(" --job=", f" --namespace='{labels['namespace']}' --job=")
     if "train_job" in labels:
         job = urlencode({f"var-{label}": labels.get(label, "") for label in ("namespace", "train_job")})
         annotations["dashboard_url"] = f"http://localhost:3000/d/train-exporter-job?{job}"

@@ -111,3 +111,18 @@ def test_a_gap_of_30_s_in_all_scrapes(tmp_path):
 
 def test_a_clock_five_minutes_behind(tmp_path):
     tell(tmp_path, lambda now: moving(taken_at=now - 300), 600)
+
+
+def test_a_finish_right_after_rank_0_worked_alone_for_long(tmp_path):
+    def story(now):
+        if now <= 15 or now > 375:
+            return moving() if now <= 15 else {}
+        near = swap(each(waiting, A, now, "barrier"), blocked(A[0], now))
+        working = watcher(near, "stall", "user_code", [0], working=True, page_after_seconds=900.0)
+        return rank_0_saves(now) | {"a": working if now < 375 else watcher(each(ended, A))}
+
+    tell(tmp_path, story, 600)
+
+
+def test_restarts_that_one_node_counted_hours_apart(tmp_path):
+    tell(tmp_path, lambda now: {"a": watcher(A, attempt=1 + now // 2100), "b": watcher(B)}, 4700)

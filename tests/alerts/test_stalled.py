@@ -246,3 +246,14 @@ def test_a_job_name_stays_text_in_queries_and_in_the_command(tmp_path):
     job = """it's "{{ $x }}" \\ %d é}"""
     text = LOADER_PAGE.replace("Job llama-ft", f"Job {job}").replace("llama-ft", job.replace("'", "'\\''"))
     tell(tmp_path, lambda now: blocked_loader(now - 60, job=job), 210, {PAGE: (195, None)}, [(PAGE, 195, text)], job)
+
+
+def test_a_restart_that_lacks_a_pod_does_not_blame_the_rank_that_crashed_before(tmp_path):
+    def story(now):
+        if now <= 60:
+            return moving() if now <= 30 else {"b": watcher(each(ended, B, "failed"), "dead", "dead", [6])}
+        call = Rendezvous("init_process_group", age_seconds=now - 120)
+        return {"c": watcher(each(replace, starting(A, now - 120), rendezvous=call))} if now >= 120 else {}
+
+    text = f"ranks 4-7 on gpu-8: silent. Job llama-ft is stalled. Ranks not seen: 4. Ranks failed: 4.{RUN}"
+    tell(tmp_path, story, 1200, {PAGE: (1140, None)}, [(PAGE, 1140, text)])

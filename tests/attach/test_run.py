@@ -93,7 +93,7 @@ def test_killing_run_kills_the_command():
         (["--stall-after", "soon"], {}, ["--stall-after", "'soon'", "90s"]),
         (["--serve", "everywhere"], {}, ["--serve", "'everywhere'", "node or rank"]),
         ([], {"TRAIN_EXPORTER_LISTEN": "host:99999"}, ["TRAIN_EXPORTER_LISTEN", "'host:99999'", "65535"]),
-        (["--token-file", "missing"], {}, ["missing"]),
+        (["--tls-cert", "cert.pem"], {}, ["--tls-key", "both"]),
     ],
 )
 def test_a_bad_setting_stops_the_job_before_it_starts(tmp_path, arguments, env, words):

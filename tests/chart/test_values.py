@@ -71,7 +71,7 @@ def test_a_duration_means_what_it_means_to_the_exporter(parts, space):
         ("prometheusRule.thresholds.noStepSeconds", "30 fortnights", "a number with a unit"),
         ("prometheusRule.thresholds.noStepSeconds", None, "missing|required"),
         ("prometheusRule.thresholds.timeoutUsedRatio", 50, "1"),
-        ("prometheusRule.thresholds.throttledRatio", "10%", "number"),
+        ("prometheusRule.thresholds.throttledRatio", "10%", "pattern"),
         ("prometheusRule.thresholds.crashLoopRestarts", 2.5, "integer"),
         ("prometheusRule.disabled", ["TrainingSlo"], "the alerts are .*TrainingSlow"),
         ("prometheusRule.grafanaUrl", "grafana.example.com", "https:// URL"),

@@ -210,6 +210,16 @@ def test_prometheus_knows_the_nodes_from_discovery_and_remembers_one_that_vanish
         assert (status, found["silent_hosts"]) == (1, ["gpu-7"])
 
 
+def test_jobs_of_one_name_in_two_namespaces_are_kept_apart(ask, tmp_path):
+    with serving(share(STALLED, slice(16))) as stalled, serving(samples.healthy()) as healthy:
+        spaces = {"team-a": stalled, "team-b": healthy}
+        groups = [{"targets": [f"127.0.0.1:{n.port}"], "labels": {"namespace": name}} for name, n in spaces.items()]
+        with monitoring.prometheus(tmp_path, [], scrape={"static_configs": groups}) as prometheus:
+            wait_for(lambda: prometheus.value("count(group by (namespace) (train_rank_info))") == 2)
+            assert "choose one with --namespace" in ask("--prometheus", prometheus.url)[1]["error"]
+            assert [ask("--prometheus", prometheus.url, "--namespace", name)[0] for name in spaces] == [1, 0]
+
+
 def test_what_is_not_prometheus_is_refused_without_its_password(ask):
     with stub_server(b"<html>") as stub:
         error = ask("--prometheus", f"http://me:hunter2@{stub.address}")[1]["error"]

@@ -20,6 +20,9 @@ from train_exporter.cli.targets import parse_targets
         (["r[1-2]n[1-2].lan:7"], "r1n1.lan:7 r1n2.lan:7 r2n1.lan:7 r2n2.lan:7"),
         (["gpu-7:[10520-10521]"], "gpu-7:10520 gpu-7:10521"),
         (["[a:1,", "b:2]"], "a:1 b:2"),
+        (['["gpu-1"]'], "gpu-1:10520"),
+        (["['10.0.0.1:7']"], "10.0.0.1:7"),
+        (["[fe80::a]"], "[fe80::a]:10520"),
         (["['gpu-[1-2]', 'b']"], "gpu-1:10520 gpu-2:10520 b:10520"),
     ],
 )
@@ -36,6 +39,7 @@ def test_targets_work_as_people_type_them(typed, meant):
         ("gpu-[16-01]", "from low to high"),
         ("gpu-[1-999999999]", "more than 20000 targets"),
         ("a[1-999]b[1-999]c[1-999]", "more than 20000 targets"),
+        ("gpu-1 10521", "with a colon"),
         ("a..b", "not a target"),
         ("ftp://a", "not a target"),
         ("http://me:hunter2@a", "^'http://a' is not a target"),

@@ -159,3 +159,18 @@ def test_only_the_node_of_rank_0_has_closing_lines_and_only_after_a_step():
     assert not closing_lines(
         Job().spend({"startup": 30}, steps=0, each=lambda r: replace(r, state="starting")).snapshot()
     )
+
+
+@pytest.mark.parametrize("resting", [{"idle": True}, {"process": Process(0, "stopped")}])
+def test_time_at_a_prompt_or_suspended_is_not_productive(resting):
+    job = Job(1).spend({"compute": 1.0}, times=2)
+    job.spend({"compute": 1.0}, times=8, steps=0, each=lambda r: replace(r, progress_age_seconds=0.0, **resting))
+    assert job.spent() == {"productive": 2, "other": 8}
+
+
+def test_the_time_after_the_last_step_is_not_productive():
+    job = Job(1).spend({"compute": 1.0}, times=2).spend({"compute": 1.0}, times=7, steps=0)
+    job.spend(
+        {"compute": 1.0}, steps=0, each=lambda r: replace(r, state="finished", step_age_seconds=8.0, exit=Exit(0))
+    )
+    assert job.spent() == {"productive": 2, "other": 8}

@@ -39,3 +39,26 @@ def test_each_rank_shows_its_own_gpu_and_a_hung_driver_holds_up_no_scrape(launch
     metrics = job.metrics_when(lambda m: m.select("train_gpu_fault_info"))
     assert metrics.by_rank("train_gpu_fault_info") == {1: 1}
     assert stub.calls(0) == calls, "the call is still hung"
+
+
+def test_a_fault_that_training_outlived_is_not_blamed_for_a_later_stall(launch, tmp_path):
+    stub = NvmlStub(tmp_path, gpus=2)
+    source = """
+        def train(rank):
+            step = trainer(0.05)
+            while not (rank == 0 and told("hang")):
+                step()
+            time.sleep(3600)
+        join()
+        train(dist.get_rank())
+    """
+    job = launch(source, env=stub.environment, stall_after=4)
+    job.metrics_when(lambda m: len(m.by_rank("train_gpu_temperature_celsius")) == 2 and m.value("train_steps_total"))
+    stub.raise_xid(1, 74)
+    job.steps_reach(job.metrics_when(lambda m: m.select("train_gpu_fault_info")).value("train_steps_total", rank=1) + 9)
+    job.tell("hang")
+    incident = job.incident(lambda incident: incident["kind"] == "stall")
+    assert (incident["cause"], incident["culprits"]) == ("user_code", [0])
+
+    stub.raise_xid(1, 79)
+    assert job.incident(lambda incident: incident["cause"] == "gpu")["culprits"] == [1]

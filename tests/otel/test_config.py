@@ -51,3 +51,9 @@ def test_grpc_is_kept_out_of_a_rank():
     config = read_config(ENDPOINT | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc"}, in_rank=True)
     assert config.protocols == {"metrics": HTTP}
     assert "http/protobuf" in config.problems[0]
+
+
+def test_an_http_endpoint_without_a_scheme_is_refused_without_its_password():
+    config = read_config({"OTEL_EXPORTER_OTLP_ENDPOINT": "me:hunter2@collector:4318"})
+    assert not config.protocols
+    assert config.problems == ["OTEL_EXPORTER_OTLP_ENDPOINT must begin with http:// or https://; nothing is sent to it"]

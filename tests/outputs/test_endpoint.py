@@ -65,7 +65,7 @@ def test_only_answered_scrapes_count_and_by_when_they_began(served):
     before = time.monotonic()
     get(served.port, "/metrics")
     get(served.port, "/healthz")
-    (began,) = served.endpoint.scrapes
+    ((began,),) = served.endpoint.scrapers.scrapes.values()
     assert before <= began <= observed[-1]
 
 
@@ -83,7 +83,7 @@ def test_a_failure_to_observe_is_a_500_and_one_line(served):
     served.observation = lambda: 1 / 0
     assert [get(served.port, path).status for path in ("/metrics", "/snapshot")] == [500, 500]
     assert len(served.health.lines) == 1
-    assert not served.endpoint.scrapes
+    assert not served.endpoint.scrapers.scrapes
     served.observation = samples.healthy()
     assert get(served.port, "/metrics").status == 200
 
@@ -236,7 +236,7 @@ def test_a_token_guards_all_but_healthz_from_strangers(tmp_path):
 
         for wrong in ("", "Bearer", "Bearer s3cre", "Bearer \xe9", "Basic !\xe9", "s3cret"):
             assert statuses(STRANGER | {"Authorization": wrong}) == [200, 401, 401, 401]
-        assert not served.endpoint.scrapes
+        assert not served.endpoint.scrapers.scrapes
         for headers in ({}, STRANGER | TOKEN, STRANGER | password):
             assert statuses(headers) == [200] * 4
         assert b"private_helper" in get(served.port, "/snapshot", STRANGER | TOKEN, tls=tls).body

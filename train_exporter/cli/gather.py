@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prometheus", metavar="URL", help="find the job's nodes in this Prometheus")
     parser.add_argument("--job", metavar="NAME", help="which job, when there are several")
+    parser.add_argument("--namespace", metavar="NAME", help="with --prometheus, the job's Kubernetes namespace")
     parser.add_argument("--token-file", metavar="FILE", help="the token that the nodes ask for")
     parser.add_argument("--tls-cert", metavar="FILE", help="the nodes' certificate, or its CA; turns on HTTPS")
 
@@ -39,6 +40,9 @@ class Survey:
         self._named = parse_targets(arguments.targets) if arguments.targets else []
         self._prometheus: str | None = arguments.prometheus
         self._job: str | None = unquoted(arguments.job or "") or None
+        self._namespace: str | None = unquoted(arguments.namespace or "") or None
+        if self._namespace and self._prometheus is None:
+            raise CommandError("--namespace needs --prometheus URL, since only Prometheus knows a job's namespace")
         try:
             self._client = Client(_setting(arguments, "token_file"), _setting(arguments, "tls_cert"))
         except (SecurityError, SettingError) as error:
@@ -66,10 +70,16 @@ class Survey:
     def _instances(self) -> list[Instance]:
         if self._prometheus is None:
             return []
-        instances = find_instances(self._prometheus, self._job)
+        instances = find_instances(self._prometheus, self._job, self._namespace)
         running = {each.job for each in instances if each.current}
         self._job = _one_job(running or {each.job for each in instances}, self._job)
-        return [each for each in instances if each.job == self._job]
+        instances = [each for each in instances if each.job == self._job]
+        spaces = sorted({each.namespace for each in instances if each.current} or {e.namespace for e in instances})
+        if len(spaces) > 1:
+            names = ", ".join(map(repr, spaces[:20]))
+            raise CommandError(f"the namespaces {names} each have a job {self._job!r}; choose one with --namespace")
+        self._namespace = spaces[0] or None
+        return [each for each in instances if each.namespace == spaces[0]]
 
 
 def _ended_well(snapshot: Snapshot) -> bool:

@@ -19,26 +19,31 @@ _LOOK_BACK = "1h"
 @dataclass(frozen=True)
 class Instance:
     job: str
+    namespace: str  # empty outside Kubernetes
     target: Target
     host: str  # as its ranks call it
     ranks: frozenset[int]
     current: bool  # it answered Prometheus' last scrape
 
 
-def find_instances(url: str, job: str | None) -> list[Instance]:
+def find_instances(url: str, job: str | None, namespace: str | None) -> list[Instance]:
     base = _base(url)
-    selector = "train_rank_info" + (f"{{train_job={json.dumps(job, ensure_ascii=False)}}}" if job else "")
-    labels = "train_job, instance, host, rank"
+    wanted = {name: value for name, value in (("train_job", job), ("namespace", namespace)) if value}
+    matchers = ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in wanted.items())
+    selector = f"train_rank_info{{{matchers}}}"
+    labels = "namespace, train_job, instance, host, rank"
     now, lately = (
         f"group by ({labels}) ({selector})",
         f"0 * group by ({labels}) (last_over_time({selector}[{_LOOK_BACK}]))",
     )
-    found: dict[tuple[str, str], list[tuple[dict[str, str], bool]]] = {}
+    found: dict[tuple[str, str, str], list[tuple[dict[str, str], bool]]] = {}
     for series, current in _query(base, f"{now} or {lately}"):
         if "instance" in series:
-            found.setdefault((series.get("train_job", ""), series["instance"]), []).append((series, current))
+            key = series.get("train_job", ""), series.get("namespace", ""), series["instance"]
+            found.setdefault(key, []).append((series, current))
     if not found:
         which = f"the job {job!r}" if job else "any training job"
+        which += f" in the namespace {namespace!r}" if namespace else ""
         raise CommandError(
             f"Prometheus at {_shown(base)} has no train_rank_info series of {which} from the last {_LOOK_BACK}; "
             "check the name, and that it scrapes the job"
@@ -46,6 +51,7 @@ def find_instances(url: str, job: str | None) -> list[Instance]:
     return [
         Instance(
             name,
+            space,
             _target(instance),
             members[0][0].get("host", ""),
             frozenset(
@@ -53,7 +59,7 @@ def find_instances(url: str, job: str | None) -> list[Instance]:
             ),
             any(current for _, current in members),
         )
-        for (name, instance), members in found.items()
+        for (name, space, instance), members in found.items()
     ]
 
 

@@ -59,13 +59,9 @@ def job_environment(environ: Mapping[str, str], flags: Mapping[str, str]) -> dic
     settings, problems = load(merged, {})
     if problems:
         raise CommandError("\n".join(problems))
-    if settings.token_file or settings.tls_cert or settings.tls_key:
-        from train_exporter.outputs.server import SecurityError, check_security
-
-        try:
-            check_security(settings)
-        except SecurityError as error:
-            raise CommandError(str(error)) from None
+    # Whether the files can be read is left to the watcher: one node that cannot must not end the job.
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise CommandError("only one of --tls-cert and --tls-key is set; HTTPS needs both")
     for line in misspelt_variables(environ):
         warn(line)
     # The job may change its directory before its first step.

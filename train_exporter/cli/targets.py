@@ -29,11 +29,14 @@ class Target:
 def parse_targets(words: Sequence[str]) -> list[Target]:
     """Takes commas or spaces, URLs, IPv6 addresses and Slurm node lists such as `gpu-[01-16,20]`."""
     text = " ".join(words).translate(_QUOTES).lower()
-    listed = re.fullmatch(r"\s*\[(.*[, ].*)\]\s*", text, re.DOTALL)  # as Python, JSON or YAML print a list
+    # As Python, JSON or YAML print a list. An IPv6 address has two colons or more, and a range has no letter.
+    listed = re.fullmatch(r"\s*\[(.*[, ].*|(?=.*[a-z.])(?:https?:)?[^:]*(?::\d+/?)?)\]\s*", text, re.DOTALL)
     if listed and not re.match(r"[^\[]*\]", listed[1]):
         text = listed[1]
     targets: dict[tuple[str, int], Target] = {}
     for word in re.findall(r"(?:\[[^\[\]]*\]|[^\s,;])+", text):
+        if word.isdecimal() and any(host != "127.0.0.1" for host, _ in targets):
+            raise CommandError(f"{word!r} follows a host; join a host and its port with a colon, as in gpu-1:{word}")
         for spelt in islice(_expanded(word), MOST_TARGETS + 1):
             target = parse_target(spelt)
             targets.setdefault((target.host, target.port), target)

@@ -53,8 +53,7 @@ def first_failure(graph: WaitGraph) -> Finding | None:
     notes = [f"{capitalised(name_ranks(followers))} failed after it."] if followers else []
     if first.exit is not None:
         left = first.failure is not None or first.returned or (first.exit.status or 0) > 0
-        faulty_gpu = first.gpu is not None and first.gpu.fault is not None
-        cause = "gpu" if faulty_gpu else "exited_early" if left else "dead"
+        cause = "gpu" if first.gpu_failed else "exited_early" if left else "dead"
         return Finding("dead", cause, [first.rank], first.exit.age_seconds, notes=notes)  # type: ignore[arg-type]
     if first.overdue_seconds > 0:
         return Finding("stall", "exited_early", [first.rank], first.overdue_seconds, notes=notes)

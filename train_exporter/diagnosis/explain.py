@@ -180,7 +180,7 @@ def _activity(process: Process, thread: Thread | None) -> str:
 def _evidence(rank: Rank, where: Frame | None, finding: Finding, node: Node | None) -> Iterator[str]:
     at = f" in {place(where)}" if where else ""
     if rank.gpu is not None and rank.gpu.fault:
-        yield f"GPU {rank.gpu.uuid}: {rank.gpu.fault}."
+        yield f"GPU {rank.gpu.uuid}: {rank.gpu.fault}{', which training outlived' if rank.gpu.outlived else ''}."
     if finding.kind == "slow":
         yield from [f"The extra time goes to {place(where)}."] if where else []
     elif rank.failure is not None:

@@ -84,8 +84,10 @@ class Goodput:
         known = self._before.get(_identity(rank))
         before = known or Rank(0)
         spent: dict[str, float] = {}
+        resting = (rank.idle or rank.suspended) and rank.steps == before.steps
         for phase, growth in _growth(before, rank).items():
-            spent[self._kind(phase)] = spent.get(self._kind(phase), 0.0) + growth
+            kind = "other" if resting else self._kind(phase)
+            spent[kind] = spent.get(kind, 0.0) + growth
         # A new rank was started some time before or after this stretch began, and one that ended leaves a gap.
         filler = "other" if known else "startup"
         spent[filler] = max(spent.get(filler, 0.0) + seconds - sum(spent.values()), 0.0)
@@ -101,6 +103,8 @@ class Goodput:
     def _decide(self, snapshot: Snapshot, verdict: Verdict) -> None:
         live = [rank for rank in snapshot.ranks if rank.live]
         stalled = bool(live) and verdict.kind in ("stall", "dead")
+        if all(rank.state not in ("starting", "running") for rank in snapshot.ranks):
+            self._disown_last(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
         gaps = [min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in live if _due(rank)]
         self._book_all_but(max(gaps, default=0.0) if not stalled else max(rank.progress_age_seconds for rank in live))
         if stalled:
@@ -109,6 +113,13 @@ class Goodput:
             certain = verdict.conclusive or verdict.lasted_seconds >= snapshot.page_after_seconds
             while self._undecided:
                 self._totals["stall" if certain else "stragglers"] += sum(self._undecided.pop().values())
+
+    def _disown_last(self, seconds: float) -> None:
+        """Training is over, so the time since the last step led to none."""
+        for split in reversed(self._undecided):
+            if (seconds := seconds - sum(split.values())) < 0:
+                return
+            split["other"] = split.get("other", 0.0) + split.pop("productive", 0.0)
 
     def _book_all_but(self, last_seconds: float) -> None:
         due = sum(sum(split.values()) for split in self._undecided) - last_seconds

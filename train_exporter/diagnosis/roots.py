@@ -27,7 +27,7 @@ def cause_of(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True) -> C
     expected = {rank for side in graph.sides if side.wait.op == "init_process_group" for rank in side.awaited}
 
     def cause(rank: Rank) -> Cause:
-        if rank.gpu is not None and rank.gpu.fault:
+        if rank.gpu_failed:
             return "gpu"
         if rank.suspended or (stalled and rank.frozen):
             return "frozen"
@@ -48,7 +48,7 @@ def stall_of(graph: WaitGraph, roots: Sequence[Rank]) -> Finding:
 
 def overdue_roots(graph: WaitGraph) -> Finding | None:
     # A rank whose GPU has failed seems to wait, like its peers, in an op that never completes.
-    if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu and r.gpu.fault and r.overdue_seconds > 0]:
+    if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu_failed and r.overdue_seconds > 0]:
         return stall_of(graph, faulty)
     free = free_ranks(graph) or _by_elimination(graph)
     if not any(rank.overdue_seconds > 0 for rank in free):

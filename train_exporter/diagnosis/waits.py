@@ -133,8 +133,12 @@ def may_wait_unseen(rank: Rank, positions: Positions) -> bool:
     if not collectives_over(rank, positions):
         return True
     # A wait for a device spins, or blocks in the driver.
-    asleep = (thread := training_thread(rank)) is not None and thread.blocked_on == "sleep"
-    return not asleep and _hides_ops(rank, positions)
+    thread = training_thread(rank)
+    if thread is not None and thread.blocked_on == "sleep":
+        return False
+    # Where our probe has failed, any wait in native code may be one for peers.
+    in_native_wait = thread is None or thread.blocked_on == "futex" or rank.gpu is not None
+    return (in_native_wait and bool(rank.probe_errors.get("collectives"))) or _hides_ops(rank, positions)
 
 
 def collectives_over(rank: Rank, positions: Positions) -> bool:

@@ -6,13 +6,13 @@ It also runs inside a rank, so it writes to no stream and touches neither signal
 from __future__ import annotations
 
 import socket
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.outputs.scrapers import Scrapers
 from train_exporter.outputs.web.access import SecurityError, from_own_user, has_token, read_token, server_tls
 from train_exporter.outputs.web.connection import Request, Response, plain
 from train_exporter.outputs.web.loop import Lane, Loop
@@ -48,7 +48,7 @@ class Endpoint:
     """`observe(detailed)` is called from our threads."""
 
     def __init__(self, settings: Settings, health: Health, observe: Callable[[bool], tuple[Snapshot, Verdict]]) -> None:
-        self.scrapes: deque[float] = deque(maxlen=8)  # time.monotonic() at the start of each that was fully answered
+        self.scrapers = Scrapers()
         self._settings, self._health, self._observe = settings, health, observe
         self._token: str | None = None
         self._loop: Loop | None = None
@@ -106,7 +106,8 @@ class Endpoint:
 
     def _scraped(self, request: Request) -> None:
         if request.method == "GET":
-            self.scrapes.append(request.began)
+            scraper = request.peer[0], request.headers.get("user-agent")
+            self.scrapers.add(scraper, "x-prometheus-scrape-timeout-seconds" in request.headers, request.began)
 
     def _answer_pages(self, requests: Sequence[Request]) -> list[Response]:
         observe = cache(self._observe)

@@ -16,6 +16,7 @@ from typing import Any
 from train_exporter.board import layout
 from train_exporter.board.board import Board
 from train_exporter.board.vocabulary import PROBES
+from train_exporter.descriptors import above_stdio
 from train_exporter.launch import identify
 from train_exporter.probes import (
     backward,
@@ -53,8 +54,11 @@ _TRACE_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_EN
 
 
 def _tracing() -> bool:
-    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    return not disabled and any(os.environ.get(name) for name in _TRACE_VARIABLES)
+    if not any(os.environ.get(name) for name in _TRACE_VARIABLES):
+        return False
+    from train_exporter.outputs.otel.config import read_config
+
+    return "traces" in read_config(os.environ).protocols
 
 
 def _check_spare_descriptors() -> None:
@@ -66,6 +70,8 @@ def _check_spare_descriptors() -> None:
 
 class Exporter:
     """Hooks read `recorder`, and call `activate()` while it is None."""
+
+    _was_rank = 0  # the process in which an earlier exporter has run, whose time so far was no start-up
 
     def __init__(
         self,
@@ -82,7 +88,7 @@ class Exporter:
         self.sees_backward = False
         self.tracing = _tracing()
         self._initial_environ, self._given, self._serve_on_thread = initial_environ, given, serve_on_thread
-        self._started_at = endings.process_start()
+        self._started_at = monotonic() if Exporter._was_rank == os.getpid() else endings.process_start()
         self._passive = self._stopped = False
         self._activating = threading.Lock()
         self._housekeeper: Housekeeper | None = None
@@ -116,7 +122,8 @@ class Exporter:
         self.settings, problems = load(os.environ, self._given)
         if RUN_VARIABLE not in os.environ:  # `run` has pointed them out
             problems += misspelt_variables(os.environ)
-        recorder = Recorder(Board(), self._started_at, _tracing())
+        with above_stdio():
+            recorder = Recorder(Board(), self._started_at, _tracing())
         if self.work_before_activation:
             recorder.worked = self.work_before_activation
             recorder.begin_training(recorder.worked)
@@ -166,7 +173,7 @@ class Exporter:
     def stop(self) -> None:
         self._stopped = self._passive = True
         if self.recorder is not None:
-            self.recorder.slots[layout.STOPPED_AT] = monotonic()
+            self.recorder.slots[layout.STOPPED_AT], Exporter._was_rank = monotonic(), os.getpid()
             self._shut_down()
 
     def _shut_down(self) -> None:

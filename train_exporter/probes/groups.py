@@ -53,7 +53,7 @@ def install(exporter: Exporter, torch: Any) -> None:
     if not torch.distributed.is_available():
         return
     c10d = torch.distributed.distributed_c10d
-    join, new_group, destroy = c10d.init_process_group, c10d._new_group_with_tag, c10d.destroy_process_group
+    join, destroy = c10d.init_process_group, c10d.destroy_process_group
 
     @uncompiled
     @wraps(join)
@@ -75,18 +75,6 @@ def install(exporter: Exporter, torch: Any) -> None:
         return result
 
     @uncompiled
-    @wraps(new_group)
-    def _new_group_with_tag(*args: Any, **kwargs: Any) -> Any:
-        if (recorder := exporter.recorder) is None:
-            return new_group(*args, **kwargs)
-        timeout = args[1] if len(args) > 1 else kwargs.get("timeout")
-        with _rendezvous(recorder, "new_group", "", timeout):
-            group = new_group(*args, **kwargs)
-        with exporter.guard("collectives"):
-            ledger_of(exporter, recorder).channels.add_group(group)
-        return group
-
-    @uncompiled
     @wraps(destroy)
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
         group = args[0] if args else kwargs.get("group")
@@ -103,8 +91,26 @@ def install(exporter: Exporter, torch: Any) -> None:
         return result
 
     exporter.patches.replace_everywhere(c10d, "init_process_group", init_process_group)
-    exporter.patches.replace_everywhere(c10d, "_new_group_with_tag", _new_group_with_tag)
     exporter.patches.replace_everywhere(c10d, "destroy_process_group", destroy_process_group)
+    _watch_new_groups(exporter, c10d)  # last, since it alone needs a private name
+
+
+def _watch_new_groups(exporter: Exporter, c10d: Any) -> None:
+    new_group = c10d._new_group_with_tag
+
+    @uncompiled
+    @wraps(new_group)
+    def _new_group_with_tag(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := exporter.recorder) is None:
+            return new_group(*args, **kwargs)
+        timeout = args[1] if len(args) > 1 else kwargs.get("timeout")
+        with _rendezvous(recorder, "new_group", "", timeout):
+            group = new_group(*args, **kwargs)
+        with exporter.guard("collectives"):
+            ledger_of(exporter, recorder).channels.add_group(group)
+        return group
+
+    exporter.patches.replace_everywhere(c10d, "_new_group_with_tag", _new_group_with_tag)
 
 
 def _address(arguments: dict[str, Any]) -> str:

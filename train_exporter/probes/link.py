@@ -15,6 +15,7 @@ from typing import Any
 
 from train_exporter import sockets
 from train_exporter.board.board import Board
+from train_exporter.descriptors import above_stdio, has_stderr
 from train_exporter.launch import Launch, digest
 from train_exporter.settings import SWITCH, Settings
 from train_exporter.version import __version__
@@ -61,7 +62,8 @@ class Link:
         if self._socket is None:
             if now >= self._retry_at:
                 self._retry_at, self._retry_seconds = now + self._retry_seconds, min(self._retry_seconds * 2, 60.0)
-                self._connect()
+                with above_stdio():
+                    self._connect()
             return False
         message, _ = sockets.receive(self._socket)
         if message is None:
@@ -89,7 +91,7 @@ class Link:
             link = sockets.connect(self._name)
         except ConnectionRefusedError:  # the winner of the election has yet to listen
             return
-        stderr = [2] if sys.__stderr__ is not None and _is_open(2) else []
+        stderr = [2] if has_stderr() else []
         if not sockets.send(link, self._hello, [self._board.fd, *stderr]):
             link.close()
             return
@@ -143,14 +145,6 @@ class Link:
         if self._starter is not None:
             self._starter.returncode = 0  # it is the parent's to reap
         self._allow_stack_reads()
-
-
-def _is_open(fd: int) -> bool:
-    try:
-        os.fstat(fd)
-    except OSError:
-        return False
-    return True
 
 
 def _absolute_python_path() -> str:

@@ -48,7 +48,7 @@ class EmbeddedWatcher:
         """Waits for one last scrape if the rank was being scraped, since nothing of ours outlives it."""
         self._watcher.done = True
         session = self._watcher.session
-        due = session.last_scrape_due(now := time.monotonic()) if session else None
+        due = session.endpoint.scrapers.last_due(now := time.monotonic()) if session else None
         self._thread.join(timeout=4.0 + (due - now if due else 0.0))
 
     def forked(self) -> None:

@@ -13,6 +13,7 @@ from train_exporter.diagnosis.where import training_thread
 from train_exporter.launch import Launch
 from train_exporter.settings import Settings
 from train_exporter.snapshot import Exit, Process, Rank, Snapshot
+from train_exporter.watcher import procfs
 from train_exporter.watcher.evidence import Evidence
 from train_exporter.watcher.gaps import GapFinder
 from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
@@ -56,6 +57,7 @@ class LocalJob:
         self._processes: dict[int, Process] = {}
         self._refreshed_at = self._slow_facts_at = time.monotonic()
         self._gaps = GapFinder()
+        self._paused = False
 
     def is_restart(self, attempt: int) -> bool:
         return attempt > self.attempt or bool(self.ranks and all(rank.ended_at is not None for rank in self.ranks))
@@ -83,10 +85,6 @@ class LocalJob:
         helpers = [m for m in self.members if m.ended_at is not None and m not in self.ranks][:-_MOST_ENDED_HELPERS]
         self.members = [member for member in self.members if member not in helpers]
         live = [member for member in self.ranks if member.ended_at is None]
-        if elapsed > 5:  # we were suspended too, most likely with the whole job
-            self._gaps.forget_pauses()
-            for member in live:
-                member.progress_floor = now
         thorough = now - self._slow_facts_at >= _SLOW_FACTS_SECONDS or self.evidence.suspicious
         if thorough:
             self._slow_facts_at = now
@@ -97,7 +95,18 @@ class LocalJob:
         with self._health.guard("processes"):
             self._read_processes(live, now, elapsed, thorough)
         sees_all = all(len(self.ranks) >= (member.identity.get("world_size") or 1) for member in live)
+        was_paused, self._paused = self._paused, sees_all and self._suspended_with_launcher(live)
+        if elapsed > 5 or (was_paused and not self._paused):  # a long tick means that we were suspended too
+            self._gaps.forget_pauses()
+            for member in live:
+                member.progress_floor = now
         self._gaps.observe(live, sees_all, self._usual_limit(now), now)
+
+    def _suspended_with_launcher(self, live: list[Member]) -> bool:
+        """As by Ctrl-Z. That is meant, unlike the suspension of ranks alone."""
+        if not live or any((self._processes.get(m.pid) or Process(m.pid)).state != "stopped" for m in live):
+            return False
+        return any((stat := procfs.stat(f"/proc/{pid}")) and stat.state == "T" for pid in live[0].ancestors)
 
     def _read_processes(self, live: list[Member], now: float, elapsed: float, thorough: bool) -> None:
         before, self._processes = self._processes, {}
@@ -149,11 +158,12 @@ class LocalJob:
     def _rank(self, member: Member, now: float, usual_limit: float, record: bool) -> Rank:
         rank, slots, live = member.read(now, self.host), member.board.slots, member.ended_at is None
         state = state_of(member, rank, self.ranks, self.cancelled_at, now)
-        patient = (state != "running" and rank.failure is None) or slots[layout.COMPILING]
+        patient = (state != "running" and rank.failure is None) or slots[layout.COMPILING] or self._paused
         hints = member.board.read(layout.DEVICE)
         local_rank = rank.local_rank
         if local_rank is None and self._settings.serve == "node" and member.identity.get("joined"):
             local_rank = self.ranks.index(member)
+        gpu = hints and self.gpus.for_rank(GpuChoice(hints["uuid"], hints["visible"], hints["order"], local_rank))
         workers = (self._processes.get(pid) or Process(pid) for pid in member.worker_pids if live)
         rank = replace(
             rank,
@@ -166,7 +176,7 @@ class LocalJob:
             if live
             else Process(member.pid),
             workers=_unless_all_gone(tuple(map(self.evidence.attach, workers))),
-            gpu=hints and self.gpus.for_rank(GpuChoice(hints["uuid"], hints["visible"], hints["order"], local_rank)),
+            gpu=member.judge_gpu(gpu, rank.steps),
             thirds=member.history.thirds,
             timed_ratio=member.history.timed_ratio,
         )

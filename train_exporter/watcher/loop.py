@@ -182,14 +182,17 @@ class Watcher:
         self.session.responder.flush(2.0)
         self.console.flush(0.5)
         sockets.send(run, {"type": "summary", "lines": self.session.last_words()})
-        due = self.session.last_scrape_due(self._empty_since or 0.0)
+        due = self._last_scrape_due()
         sockets.send(run, {"type": "waiting", "seconds": max(due - time.monotonic(), 0.0) if due else 0.0})
         self._ending_runs.append(run)
+
+    def _last_scrape_due(self) -> float | None:
+        return self.session.endpoint.scrapers.last_due(self._empty_since or 0.0) if self.session else None
 
     def _release_runs(self) -> None:
         if not self._ending_runs or self.session is None:
             return
-        due = self.session.last_scrape_due(self._empty_since or 0.0)
+        due = self._last_scrape_due()
         if due is None or time.monotonic() > due:
             self.session.withdraw()
             while self._ending_runs:
@@ -204,9 +207,7 @@ class Watcher:
             for line in self.session.last_words(summary=sockets.RUN_VARIABLE in os.environ):
                 self.console.write(f"train-exporter: {printable(line)}")
         self.tick()
-        while (
-            self.session and (due := self.session.last_scrape_due(self._empty_since or 0.0)) and time.monotonic() < due
-        ):
+        while (due := self._last_scrape_due()) and time.monotonic() < due:
             time.sleep(0.05)
 
     def _port_wanted(self) -> None:

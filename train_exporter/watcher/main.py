@@ -20,7 +20,7 @@ def main(listener_fd: int) -> None:
         # Slurm signals every process of a job. We stay to serve how the ranks ended, unless none is left.
         if watcher.session is not None:
             watcher.session.job.cancelled_at = time.monotonic()
-            if watcher.session.last_scrape_due(time.monotonic()) is None and not watcher.has_ranks:
+            if watcher.session.endpoint.scrapers.last_due(time.monotonic()) is None and not watcher.has_ranks:
                 watcher.done = True
 
     signal.signal(signal.SIGTERM, cancelled)

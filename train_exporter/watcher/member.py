@@ -14,6 +14,7 @@ from train_exporter.launch import ancestors
 from train_exporter.snapshot import (
     Failure,
     Frame,
+    Gpu,
     Group,
     Histogram,
     Link,
@@ -27,6 +28,7 @@ from train_exporter.watcher.history import History
 from train_exporter.watcher.phase_clock import PhaseClock
 
 _LAST_OPS = 8
+_STEPS_AHEAD = 3  # that the CPU may still take after its GPU has stopped
 
 
 class Member:
@@ -41,6 +43,7 @@ class Member:
         self.progress_floor = 0.0  # progress that only the watcher can see, such as a checkpoint's bytes
         self.history = History()
         self._clock = PhaseClock()
+        self._gpu_trouble: tuple[object, int] = None, 0  # its latest errors, and the step at which they first showed
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -98,6 +101,7 @@ class Member:
             gc_seconds=values[layout.GC_SECONDS],
             compiles=int(values[layout.COMPILES]),
             collectives=_collectives(values),
+            idle=idle,
             progress_age_seconds=0.0 if idle else max(now - self.progress_at, 0.0),
             step_age_seconds=0.0 if idle else max(now - values[layout.STEP_AT], 0.0),
             heartbeat_age_seconds=max(now - max(values[layout.HEARTBEAT_AT], values[layout.PROGRESS_AT]), 0.0),
@@ -114,6 +118,14 @@ class Member:
             awaited_worker=int(values[layout.AWAITED_WORKER]) - 1 if values[layout.AWAITED_WORKER] else None,
             probe_errors={probe: int(values[layout.PROBE_ERRORS + index]) for index, probe in enumerate(PROBES)},
         )
+
+    def judge_gpu(self, gpu: Gpu | None, steps: int) -> Gpu | None:
+        if gpu is None or gpu.fault is None:
+            return gpu
+        errors = gpu.fault, gpu.xids, gpu.ecc_errors.get("uncorrected")
+        if errors != self._gpu_trouble[0]:
+            self._gpu_trouble = errors, steps
+        return replace(gpu, outlived=not gpu.lost and steps > self._gpu_trouble[1] + _STEPS_AHEAD)
 
     def groups(self) -> dict[int, Group]:
         return self._groups(self.board.numbers())

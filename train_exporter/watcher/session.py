@@ -6,7 +6,6 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from train_exporter import sockets
@@ -29,8 +28,6 @@ from train_exporter.watcher.responder import Responder
 
 if TYPE_CHECKING:
     from train_exporter.outputs.discovery import DiscoveryEntry
-
-_LONGEST_SCRAPE_INTERVAL = 60.0
 
 
 class Session:
@@ -116,6 +113,10 @@ class Session:
         if settings.discovery_dir:
             from train_exporter.outputs.discovery import DiscoveryEntry
 
+            if settings.listen is None and host == "127.0.0.1":
+                self._console.write(
+                    "train-exporter: other machines cannot scrape that, unless you set `--listen 0.0.0.0`"
+                )
             self._discovery = DiscoveryEntry(settings.discovery_dir, self.health)
             self._discovery.publish(self.job.name, host, port, settings.tls_cert is not None)
 
@@ -124,16 +125,6 @@ class Session:
             self.responder.job_over(self.job.snapshot(time.monotonic()))
         if self._otlp is not None:
             self._otlp.job_over()
-
-    def last_scrape_due(self, ended_at: float) -> float | None:
-        """By when a scraper should have seen how the job ended. None if one has, or if there is none."""
-        scrapes = list(self.endpoint.scrapes)
-        if len(scrapes) < 2 or scrapes[-1] >= ended_at:
-            return None
-        # The longest recent gap, since two Prometheus replicas interleave their scrapes.
-        interval = max(later - earlier for earlier, later in pairwise(scrapes))
-        due = min(scrapes[-1] + 1.1 * interval + 0.2, ended_at + interval + 0.2)
-        return due if interval <= _LONGEST_SCRAPE_INTERVAL * 1.1 else None
 
     def withdraw(self) -> None:
         if self._discovery is not None:

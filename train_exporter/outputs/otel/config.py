@@ -63,6 +63,11 @@ def _protocol(values: Mapping[str, str], signal: Signal, problems: list[str]) ->
     if protocol not in EXTRAS:
         problems.append(f"{variable} is {protocol!r}, but must be http/protobuf or grpc; nothing is sent that way")
         return None
+    if protocol != "grpc" and endpoint and not endpoint.lower().startswith(("http://", "https://")):
+        # The value may hold a password, so it is not repeated.
+        name = option(values, signal, "ENDPOINT")[0]
+        problems.append(f"{name} must begin with http:// or https://; nothing is sent to it")
+        return None
     return protocol
 
 

@@ -1,0 +1,36 @@
+"""How long a job's end waits for its last scrape."""
+
+import pytest
+
+from train_exporter.outputs.scrapers import Scrapers
+
+
+def scraped(is_prometheus=True, **times):
+    scrapers = Scrapers()
+    for name, moments in times.items():
+        for moment in moments:
+            scrapers.add(name, is_prometheus, moment)
+    return scrapers
+
+
+def test_each_replica_must_see_the_end():
+    scrapers = scraped(a=[0, 15, 30], b=[7, 22])
+    assert scrapers.last_due(25) == pytest.approx(22 + 15, abs=2)
+    scrapers.add("b", True, 37)
+    assert scrapers.last_due(25) is None
+
+
+def test_one_scrape_promises_another_only_if_it_came_from_prometheus():
+    assert scraped(a=[0]).last_due(5) == pytest.approx(30, abs=4)
+    assert scraped(is_prometheus=False, a=[0]).last_due(5) is None
+
+
+def test_a_scraper_that_is_rare_or_long_gone_holds_nothing_up():
+    assert scraped(a=[0, 300]).last_due(310) is None
+    assert scraped(a=[0, 15]).last_due(310) < 310
+
+
+def test_many_callers_are_forgotten_oldest_first():
+    scrapers = scraped(**{f"caller {number}": [number] for number in range(1000)})
+    assert len(scrapers.scrapes) == 32
+    assert min(scrapers.scrapes.values()) == (968,)
