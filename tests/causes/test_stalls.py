@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+from tests.support.jobs import PROGRAMS
+
 JOB = """
 {definitions}
 def train(rank):
@@ -201,6 +203,30 @@ def test_a_crash_behind_a_finally_names_the_rank_that_raised(launch):
     job = launch(source)
     assert verdict_of(job, "parse_label") == ("dead", "exited_early", [1])
     assert job.wait() == 1
+    assert len(job.incidents()) == 1
+
+
+def test_a_crash_before_the_watcher_is_up_is_one_attempt_with_both_ranks(launch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "while 'train-exporter-watcher' in sys.orig_argv and not os.path.exists(__file__ + '.go'): time.sleep(0.05)"
+    )
+    source = """
+        def train(rank):
+            step = trainer()
+            for number in range(5):
+                fault() if (number, rank) == (2, 1) else step()
+        def fault(): raise ValueError("n/a")
+        fork_ranks(train)
+    """
+    job = launch(source, ranks=0, attach="variable", env={"PYTHONPATH": f"{tmp_path}:{PROGRAMS}"})
+    assert job.wait() == 1
+    (tmp_path / "sitecustomize.py.go").touch()
+    assert verdict_of(job, "fault") == ("dead", "exited_early", [1])
+    assert job.metrics_when(lambda metrics: metrics.value("train_culprit_info")).by_rank("train_rank_up") == {
+        0: 0,
+        1: 0,
+    }
     assert len(job.incidents()) == 1
 
 

@@ -139,7 +139,7 @@ def test_a_rank_that_has_no_descriptor_left_when_its_watcher_dies_trains_on(laun
     before = """
 def use_up_descriptors():
     import contextlib, resource
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     os.write(1, b"none left")
     wait_until_told("go on")
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"""

@@ -22,7 +22,7 @@ STALLED_SECONDS = 400.0
 class _Exporter(Exporter):
     """With no thread and no watcher: the test says when it polls."""
 
-    def activate(self):
+    def activate(self, joining="", rank=None):
         return self.recorder
 
 

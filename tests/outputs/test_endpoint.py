@@ -241,7 +241,7 @@ def test_a_token_guards_all_but_healthz_from_strangers(tmp_path):
             assert statuses(headers) == [200] * 4
         assert b"private_helper" in get(served.port, "/snapshot", STRANGER | TOKEN, tls=tls).body
         assert get(served.port, "/metrics", TOKEN).body == b"This endpoint speaks HTTPS.\n"
-        wait_for(lambda: len(served.endpoint.scrapes) == 3)
+        wait_for(lambda: sum(map(len, served.endpoint.scrapers.scrapes.values())) == 3)
 
 
 def other_key(path):

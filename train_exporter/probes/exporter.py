@@ -104,20 +104,20 @@ class Exporter:
         with self.guard("collectives"):
             groups.adopt_existing(self)
 
-    def activate(self, joining: str = "") -> Recorder | None:
-        """`joining` is the address at which the process is about to meet other ranks."""
+    def activate(self, joining: str = "", rank: int | None = None) -> Recorder | None:
+        """`joining` is the address at which the process is about to meet other ranks, as `rank`."""
         if self._passive or not self._activating.acquire(blocking=False):
             return self.recorder
         try:
             self._passive = True
             if not loader.in_worker(self.torch):
                 with self.guard("watcher"):
-                    self._become_rank(joining)
+                    self._become_rank(joining, rank)
         finally:
             self._activating.release()
         return self.recorder
 
-    def _become_rank(self, joining: str) -> None:
+    def _become_rank(self, joining: str, rank: int | None) -> None:
         _check_spare_descriptors()
         self.settings, problems = load(os.environ, self._given)
         if RUN_VARIABLE not in os.environ:  # `run` has pointed them out
@@ -127,7 +127,7 @@ class Exporter:
         if self.work_before_activation:
             recorder.worked = self.work_before_activation
             recorder.begin_training(recorder.worked)
-        groups.publish_identity(recorder, self.torch)
+        groups.publish_identity(recorder, self.torch, rank)  # under serve=rank, it decides the port
         launch = identify(self._initial_environ, joining)
         if not launch.name_agreed and self.settings.job is None:
             problems.append("other nodes may give this job another name, and so count as another job; set `--job`")

@@ -41,7 +41,8 @@ def publish_identity(recorder: Recorder, torch: Any, rank: int | None = None, wo
 def adopt_existing(exporter: Exporter) -> None:
     """Takes stock of the groups that exist, which for `start()` may have been made before it."""
     distributed = exporter.torch.distributed
-    if distributed.is_available() and distributed.is_initialized() and (recorder := exporter.activate()):
+    joined = distributed.is_available() and distributed.is_initialized()
+    if joined and (recorder := exporter.activate(rank=distributed.get_rank())):
         publish_identity(recorder, exporter.torch, distributed.get_rank(), distributed.get_world_size())
         ledger = ledger_of(exporter, recorder)
         ledger.channels.clear_board()
@@ -59,14 +60,16 @@ def install(exporter: Exporter, torch: Any) -> None:
     @wraps(join)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         arguments: dict[str, Any] = {}
-        address, timeout = "", None
+        address, rank, world_size, timeout = "", None, None, None
         with suppress(TypeError, ValueError, AttributeError):  # torch will say what is wrong
             arguments = inspect.signature(join).bind_partial(*args, **kwargs).arguments
             address = _address(arguments)
+            rank, world_size = _place(arguments)
         alone = arguments.get("world_size") == 1 or address == ":"
-        if (recorder := exporter.activate("" if alone else address)) is None or c10d.is_initialized():
+        if (recorder := exporter.activate("" if alone else address, rank)) is None or c10d.is_initialized():
             return join(*args, **kwargs)
         with exporter.guard("collectives"):
+            publish_identity(recorder, torch, rank, world_size)
             timeout = _prepare_to_join(exporter, recorder, arguments)
         with _rendezvous(recorder, "init_process_group", address, timeout):
             result = join(*args, **kwargs)
@@ -122,15 +125,19 @@ def _address(arguments: dict[str, Any]) -> str:
     return str(url.netloc or url.path)[-200:]
 
 
-def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str, Any]) -> Any:
-    """Returns the timeout that will apply."""
-    torch = exporter.torch
+def _place(arguments: dict[str, Any]) -> tuple[int | None, int | None]:
+    """The rank and the world size."""
     url = urlsplit(arguments.get("init_method") or "env://")
     query = {name: int(values[0]) for name, values in parse_qs(url.query).items() if values[0].isdecimal()}
     rank, world_size = (
         int(arguments[name]) if arguments.get(name, -1) >= 0 else query.get(name) for name in ("rank", "world_size")
     )
-    publish_identity(recorder, torch, launch.claimed_rank(os.environ) if rank is None else rank, world_size)
+    return launch.claimed_rank(os.environ) if rank is None else rank, world_size
+
+
+def _prepare_to_join(exporter: Exporter, recorder: Recorder, arguments: dict[str, Any]) -> Any:
+    """Returns the timeout that will apply."""
+    torch = exporter.torch
     device.publish_hints(recorder)
     flight_recorder.switch_on(torch, exporter.settings.device_timing)
     recorder.slots[layout.LEFT_GROUP_AT] = 0

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from time import monotonic
 from typing import Any
 
 from train_exporter import sockets
@@ -45,7 +46,13 @@ class Link:
         self._serve_on_thread = serve_on_thread if settings.serve == "rank" else None
         scope = os.getpid() if self._serve_on_thread else None
         self._name = "job/" + digest(repr((__version__, launch.key, settings.job, settings.listen, scope)))
-        self._hello = {"type": "rank", "launch": asdict(launch), "settings": asdict(settings), "problems": problems}
+        self._hello = {
+            "type": "rank",
+            "since": monotonic(),
+            "launch": asdict(launch),
+            "settings": asdict(settings),
+            "problems": problems,
+        }
         self._board = board
         self._socket: socket.socket | None = None
         self._listener: socket.socket | None = None

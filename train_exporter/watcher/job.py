@@ -59,8 +59,10 @@ class LocalJob:
         self._gaps = GapFinder()
         self._paused = False
 
-    def is_restart(self, attempt: int) -> bool:
-        return attempt > self.attempt or bool(self.ranks and all(rank.ended_at is not None for rank in self.ranks))
+    def is_restart(self, attempt: int, since: float) -> bool:
+        """`since` is when the newcomer became a rank. A job that ends before we are up brings us its ranks dead."""
+        over = all(rank.ended_at is not None and rank.last_alive_at < since for rank in self.ranks)
+        return attempt > self.attempt or bool(self.ranks and over)
 
     def restart(self, attempt: int) -> None:
         self.attempt, self.cancelled_at = max(attempt, self.attempt), None

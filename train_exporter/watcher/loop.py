@@ -101,7 +101,7 @@ class Watcher:
         if self.session is None:
             self.session = Session(launch, Settings(**hello["settings"]), member, self.console)
         self._note_exits()
-        self.session.admit(member, launch.attempt)
+        self.session.admit(member, launch.attempt, hello["since"])
         self._empty_since, self._over = None, False
         self._pidfds[member] = pidfd = exits.open_pidfd(member.pid)
         if pidfd is not None:

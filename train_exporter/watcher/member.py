@@ -54,6 +54,10 @@ class Member:
         return max(float(self.board.slots[layout.PROGRESS_AT]), self.progress_floor)
 
     @property
+    def last_alive_at(self) -> float:
+        return float(max(self.board.slots[layout.HEARTBEAT_AT], self.board.slots[layout.PROGRESS_AT]))
+
+    @property
     def worker_pids(self) -> list[int]:
         return self.board.read(layout.WORKERS) or []
 

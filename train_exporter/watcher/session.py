@@ -59,9 +59,9 @@ class Session:
             return f"{name}-{digest(self.launch.key)[:6]}"
         return name
 
-    def admit(self, member: Member, attempt: int) -> None:
+    def admit(self, member: Member, attempt: int, since: float) -> None:
         with self.lock:
-            if self.job.is_restart(attempt):
+            if self.job.is_restart(attempt, since):
                 self.responder.restarted(self.job.snapshot(time.monotonic()))
                 self.job.restart(attempt)
             self.job.add(member)
