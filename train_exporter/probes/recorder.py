@@ -95,9 +95,11 @@ class Recorder:
     def count_as_waiting(self, seconds: float, now: float) -> None:
         """Moves the last `seconds` of the running phase to waiting for peers, which was not known in time."""
         if self.phase == self.base:
-            seconds = min(seconds, now - self.slots[PHASE_SINCE])
-            self.slots[PHASE_SINCE] += seconds
-            self.slots[PHASE_SECONDS + PEERS] += seconds
+            slots = self.slots
+            if seconds > now - (since := slots[PHASE_SINCE]):
+                seconds = now - since
+            slots[PHASE_SINCE] = since + seconds
+            slots[PHASE_SECONDS + PEERS] += seconds
 
     def end_step(self, now: float) -> None:
         if self.undeclared_base != COMPUTE:

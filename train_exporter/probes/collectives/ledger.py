@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections import deque
+from contextlib import suppress
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -41,6 +43,7 @@ class Ledger:
         self.channels = Channels(recorder.board, exporter.torch)
         self.pending: dict[Op, bool] = {}  # oldest first
         self.by_work: dict[int, Op] = {}
+        self.uncounted: deque[tuple[Channel, int, int, int, float, float, float]] = deque()  # arguments for `count`
         self.calling: set[int] = set()  # the threads inside a call from Python, which the kernel must not count again
         # Not -1 on the autograd engine's threads, whose pass no hook has seen if the engine was called directly.
         self.graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
@@ -152,6 +155,8 @@ class Ledger:
             if op.foreground:
                 self.slots[PROGRESS_AT] = now
             position = op.last_position if op.kind < SEND else op.position
+            if self.uncounted:
+                self.catch_up()
             self.count(op.channel, op.kind, position, op.size, op.began, now, op.mark)
 
     def count(
@@ -163,6 +168,12 @@ class Ledger:
         self.board.add_event(kind, began, ended, channel.slot + mark, position, size)
         if kind < SEND and position > channel.completed:
             self.slots[channel.base + GROUP_COMPLETED] = channel.completed = position
+
+    def catch_up(self) -> None:
+        """Counting ops in one go, with warm caches, costs a fraction of counting each inside its step."""
+        with suppress(IndexError):
+            while True:
+                self.count(*self.uncounted.popleft())
 
     def sweep(self, now: float) -> None:
         """Finishes the host ops whose Work has completed."""

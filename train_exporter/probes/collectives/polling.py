@@ -36,6 +36,7 @@ class Poller:
     def poll(self, now: float) -> None:
         ledger = self._ledger
         channels = self._channels()
+        ledger.catch_up()
         if not ledger.sampler.timing:
             self._follow_counters(channels, now)
         ledger.sweep(now)
@@ -52,6 +53,7 @@ class Poller:
 
     def settle(self, now: float) -> None:
         """Before a group is destroyed."""
+        self._ledger.catch_up()
         self._ledger.sweep(now)
         self._settle_devices(now, last_time=True)
 

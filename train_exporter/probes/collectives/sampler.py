@@ -8,7 +8,7 @@ stay exact while the pattern holds, and a segment that does not fit brings the k
 from __future__ import annotations
 
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from train_exporter.board.layout import ESTIMATED, GROUP_COMPLETED, GROUP_ENTERED, UNTIMED_STEPS
 from train_exporter.board.vocabulary import SEND, UNKNOWN_OP
@@ -28,10 +28,7 @@ _WARM_UP_STEPS = 20
 _MOST_PATTERNS, _MOST_SEGMENT_OPS = 256, 4096
 
 
-class _Template(NamedTuple):
-    op: Op
-    sequences_in: int  # both from the segment's start
-    seconds_in: float
+_Template = tuple[Op, int, float]  # an op, and how far into its segment it came, in sequence numbers and in seconds
 
 
 def _future_is_done(op: Op, work: Any) -> bool:
@@ -158,17 +155,17 @@ class Sampler:
 
     def _learn(self, channel: Channel, in_backward: bool, used: int) -> None:
         templates = [
-            _Template(op, op.sequence - channel.segment_start, op.began - self._segment_began)
+            (op, op.sequence - channel.segment_start, op.began - self._segment_began)
             for op in self._segment_ops
             if op.channel is channel
         ]
         if templates:
             if len(self._patterns) >= _MOST_PATTERNS:
                 self._patterns = {}
-            issued = sum(template.op.sequences for template in templates)
+            issued = sum(op.sequences for op, _, _ in templates)
             key = channel, in_backward, self._ordinal, used, issued
-            known = [(template.op.kind, template.op.size) for template in self._patterns.get(key, ())]
-            self._surprised |= known != [(template.op.kind, template.op.size) for template in templates]
+            known = [(op.kind, op.size) for op, _, _ in self._patterns.get(key, ())]
+            self._surprised |= known != [(op.kind, op.size) for op, _, _ in templates]
             self._patterns[key] = templates
             self._ordinal += 1
 
@@ -178,7 +175,8 @@ class Sampler:
             return
         ledger, began = self._ledger, now
         for model, sequences_in, seconds_in in templates:
-            began = min(self._segment_began + seconds_in, now)
+            if (began := self._segment_began + seconds_in) > now:  # with cold caches, `min` costs microseconds
+                began = now
             sequence = channel.segment_start + sequences_in
             position = sequence - channel.offset
             if channel.runs_ahead and channel.readable:
@@ -188,17 +186,19 @@ class Sampler:
             else:
                 reduces_gradients = in_backward and not model.waited and not channel.runs_ahead
                 ended = now if reduces_gradients else min(began + model.seconds, now)
-                ledger.count(channel, model.kind, position, model.size, began, ended, ESTIMATED)
+                ledger.uncounted.append((channel, model.kind, position, model.size, began, ended, ESTIMATED))
+                if ledger.recorder.tracing:  # an event belongs to the step in which it is written
+                    ledger.catch_up()
                 if model.waited:
                     ledger.recorder.count_as_waiting(ended - began, now)
-        if in_backward and not channel.runs_ahead and not templates[-1].op.waited:
+        if in_backward and not channel.runs_ahead and not templates[-1][0].waited:
             ledger.recorder.count_as_waiting(now - began, now)
 
     def likely_kind(self, channel: Channel) -> int:
         """Of an unseen op on this channel, if C++ has only ever issued one kind at this point of a step."""
         in_backward = self._ledger.recorder.backward_depth > 0
         patterns = [templates for key, templates in list(self._patterns.items()) if key[:2] == (channel, in_backward)]
-        kinds = {template.op.kind for templates in patterns for template in templates}
+        kinds = {op.kind for templates in patterns for op, _, _ in templates}
         return kinds.pop() if len(kinds) == 1 else UNKNOWN_OP
 
     def forget_released(self) -> None:

@@ -1,0 +1,96 @@
+"""The time inside each of our hooks, in real steps of the tiny 2-rank DDP job, where caches are cold.
+
+    python -m benchmarks.hooks [--rounds 10] [--steps 400]
+
+Each hook is put between two clocks, and the same clocks with no hook between them are subtracted. That leaves out the
+noise of the step itself. It also leaves out the rare steps in which DDP's collectives are timed, and what our code
+evicts from the caches, so `overhead` and `peers` are the totals.
+"""
+
+import argparse
+import statistics
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+import train_exporter
+from benchmarks.overhead import WARM_UP_STEPS, tiny_job
+
+PARTS = ("loader", "backward", "optimizer", "housekeeping thread")
+
+
+def clocked(function, totals, part, sign):
+    def call(*args, **kwargs):
+        began = time.thread_time()
+        result = function(*args, **kwargs)
+        totals[part] += sign * (time.thread_time() - began)
+        return result
+
+    return call
+
+
+def add_clocks(stack, totals, sign):
+    """With -1 before our hooks are installed, and with 1 after."""
+
+    def after_step(*_):
+        totals["optimizer"] += sign * time.thread_time()
+
+    stack.callback(register_optimizer_step_post_hook(after_step).remove)
+    next_batch = clocked(_BaseDataLoaderIter.__next__, totals, "loader", sign)
+    stack.enter_context(patch.object(_BaseDataLoaderIter, "__next__", next_batch))
+    backward = clocked(torch.autograd._engine_run_backward, totals, "backward", sign)
+    for module in (torch.autograd, torch.autograd.graph):
+        stack.enter_context(patch.object(module, "_engine_run_backward", backward))
+
+
+def our_thread_seconds():
+    ours = [thread for thread in threading.enumerate() if thread.name == "train-exporter"]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+def block(train, steps, exporting, folder):
+    totals = defaultdict(float)
+    with ExitStack() as stack:
+        add_clocks(stack, totals, -1)
+        if exporting:
+            train_exporter.start(job="hooks", incident_dir=folder)
+            stack.callback(train_exporter.stop)
+        add_clocks(stack, totals, 1)
+        train(WARM_UP_STEPS)
+        totals.clear()
+        totals["housekeeping thread"] = -our_thread_seconds()
+        train(steps)
+        totals["housekeeping thread"] += our_thread_seconds()
+    return {part: totals[part] / steps * 1e6 for part in PARTS}
+
+
+def measure(rank, arguments, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    train = tiny_job()
+    rounds = [[block(train, arguments.steps, on, folder) for on in (False, True)] for _ in range(arguments.rounds)]
+    if rank == 0:
+        costs = {part: statistics.median(on[part] - off[part] for off, on in rounds) for part in PARTS}
+        for part, cost in {**costs, "in all": sum(costs.values())}.items():
+            print(f"{part:20} {cost:5.1f} us of CPU for each step")
+    dist.destroy_process_group()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=400)
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(measure, (parser.parse_args(), folder), 2)
+
+
+if __name__ == "__main__":
+    main()
