@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from train_exporter.board.layout import (
     BLOCKING_SERIAL,
+    ESTIMATED,
     GROUP_COMPLETED,
     GROUP_ENTERED,
     OP_SLOTS,
@@ -43,7 +44,7 @@ class Ledger:
         self.channels = Channels(recorder.board, exporter.torch)
         self.pending: dict[Op, bool] = {}  # oldest first
         self.by_work: dict[int, Op] = {}
-        self.uncounted: deque[tuple[Channel, int, int, int, float, float, float]] = deque()  # arguments for `count`
+        self._unwritten: deque[tuple[int, float, float, float, int, int]] = deque()  # events of untimed ops
         self.calling: set[int] = set()  # the threads inside a call from Python, which the kernel must not count again
         # Not -1 on the autograd engine's threads, whose pass no hook has seen if the engine was called directly.
         self.graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
@@ -155,8 +156,6 @@ class Ledger:
             if op.foreground:
                 self.slots[PROGRESS_AT] = now
             position = op.last_position if op.kind < SEND else op.position
-            if self.uncounted:
-                self.catch_up()
             self.count(op.channel, op.kind, position, op.size, op.began, now, op.mark)
 
     def count(
@@ -164,16 +163,22 @@ class Ledger:
     ) -> None:
         totals = OP_TOTALS + kind * OP_SLOTS
         self.slots[totals] += size
-        self.board.observe(totals + 1, max(ended - began, 0.0))
-        self.board.add_event(kind, began, ended, channel.slot + mark, position, size)
+        self.board.observe(totals + 1, ended - began if ended > began else 0.0)
+        event = kind, began, ended, channel.slot + mark, position, size
+        if mark == ESTIMATED and not self.recorder.tracing:  # a trace needs it written in its own step
+            self._unwritten.append(event)
+        else:
+            if self._unwritten:
+                self.write_events()
+            self.board.add_event(*event)
         if kind < SEND and position > channel.completed:
             self.slots[channel.base + GROUP_COMPLETED] = channel.completed = position
 
-    def catch_up(self) -> None:
-        """Counting ops in one go, with warm caches, costs a fraction of counting each inside its step."""
+    def write_events(self) -> None:
+        """Writing them in one go, with warm caches, costs a fraction of writing each inside its step."""
         with suppress(IndexError):
             while True:
-                self.count(*self.uncounted.popleft())
+                self.board.add_event(*self._unwritten.popleft())
 
     def sweep(self, now: float) -> None:
         """Finishes the host ops whose Work has completed."""

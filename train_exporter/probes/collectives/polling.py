@@ -36,7 +36,7 @@ class Poller:
     def poll(self, now: float) -> None:
         ledger = self._ledger
         channels = self._channels()
-        ledger.catch_up()
+        ledger.write_events()
         if not ledger.sampler.timing:
             self._follow_counters(channels, now)
         ledger.sweep(now)
@@ -53,7 +53,7 @@ class Poller:
 
     def settle(self, now: float) -> None:
         """Before a group is destroyed."""
-        self._ledger.catch_up()
+        self._ledger.write_events()
         self._ledger.sweep(now)
         self._settle_devices(now, last_time=True)
 

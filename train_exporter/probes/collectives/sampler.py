@@ -186,9 +186,7 @@ class Sampler:
             else:
                 reduces_gradients = in_backward and not model.waited and not channel.runs_ahead
                 ended = now if reduces_gradients else min(began + model.seconds, now)
-                ledger.uncounted.append((channel, model.kind, position, model.size, began, ended, ESTIMATED))
-                if ledger.recorder.tracing:  # an event belongs to the step in which it is written
-                    ledger.catch_up()
+                ledger.count(channel, model.kind, position, model.size, began, ended, ESTIMATED)
                 if model.waited:
                     ledger.recorder.count_as_waiting(ended - began, now)
         if in_backward and not channel.runs_ahead and not templates[-1][0].waited:
