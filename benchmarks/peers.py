@@ -1,7 +1,7 @@
 """The same tiny 2-rank DDP job with no tool, with us, with TraceML and with NVIDIA's heartbeats, in one run.
 
     pip install traceml-ai nvidia-resiliency-ext
-    python -m benchmarks.peers [--launches 3] [--rounds 20] [--steps 300]
+    python -m benchmarks.peers [--launches 8] [--rounds 16] [--steps 300]
 
 All four jobs are started, each by its own launcher, and take turns at blocks of steps. A block's cost is the CPU time
 of all the rank's threads. Each tool's figure is the median of its difference from the bare job's block in that round.
@@ -109,8 +109,8 @@ def block(ranks, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--launches", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--steps", type=int, default=300)
     arguments = parser.parse_args()
     rounds = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import wraps
 from threading import get_ident, get_native_id
@@ -15,13 +16,16 @@ from train_exporter.board.layout import (
     BATCHES,
     LOADER_HISTOGRAM,
     LOADER_STARTUP_SECONDS,
+    PHASE,
+    PHASE_SECONDS,
+    PHASE_SINCE,
     PREFETCHING_THREAD,
     PROGRESS_AT,
     SAMPLES,
     SLOW_BATCHES,
     WORKERS,
 )
-from train_exporter.board.vocabulary import COMPUTE, INPUT, STARTUP
+from train_exporter.board.vocabulary import BUCKET_BOUNDS, COMPUTE, INPUT, STARTUP
 from train_exporter.probes.batch_sizes import sizer_for
 from train_exporter.probes.compiling import uncompiled
 from train_exporter.probes.recorder import Recorder
@@ -79,22 +83,22 @@ class _Pass:
         self.workers = [worker.pid for worker in getattr(iterator, "_workers", ())]
         self.starting = bool(self.workers)
         self.size_of: Callable[[Any, Any], int | None] = sizer_for(iterator)
+        self.iterator = ref(iterator)
 
 
 class _LoaderProbe:
     def __init__(self, exporter: Exporter) -> None:
         self._exporter = exporter
         self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
-        self._last: tuple[Any, _Pass | None] = None, None
+        self.last: _Pass | None = None
         self._published: list[int] = []
         # Forked workers inherit this, and the first of them notes in it when it has finished starting.
         self.worker_ready_at: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
 
     def before_batch(self, recorder: Recorder, iterator: Any, entered: bool) -> _Pass:
-        last_iterator, known = self._last
-        if known is None or last_iterator() is not iterator:
-            known = self._passes.get(iterator) or self._passes.setdefault(iterator, _Pass(iterator))
-            self._last = ref(iterator), known
+        known = self.last
+        if known is None or known.iterator() is not iterator:
+            self.last = known = self._passes.get(iterator) or self._passes.setdefault(iterator, _Pass(iterator))
         if known.workers:
             if known.workers is not self._published:
                 self._published = known.workers
@@ -122,6 +126,51 @@ class _LoaderProbe:
         @uncompiled
         @wraps(next_batch)
         def __next__(iterator: Any) -> Any:
+            """`any_batch` written out for the usual batch: with a real step's cold caches, a call is a microsecond."""
+            recorder, known = exporter.recorder, self.last
+            if (
+                recorder is None
+                or known is None
+                or known.starting
+                or recorder.reading
+                or recorder.tracing
+                or recorder.manual_samples
+                or not recorder.phase == recorder.base == COMPUTE
+                or known.iterator() is not iterator
+                or (thread := get_ident()) != recorder.thread
+            ):
+                return any_batch(iterator)
+            slots, began = recorder.slots, monotonic()
+            try:
+                recorder.reading.add(thread)
+                slots[PHASE_SECONDS + COMPUTE] += began - slots[PHASE_SINCE]
+                slots[PHASE_SINCE] = began
+                slots[PHASE] = recorder.phase = INPUT
+                if known.workers or slots[AWAITED_WORKER]:
+                    try:
+                        self.before_batch(recorder, iterator, True)
+                    except Exception as error:
+                        exporter.failed("loader", error)
+                batch = next_batch(iterator)
+            finally:
+                recorder.reading.discard(thread)
+                now = monotonic()
+                slots[PHASE_SECONDS + recorder.phase] += now - slots[PHASE_SINCE]
+                slots[PHASE_SINCE] = now
+                slots[PHASE] = recorder.phase = recorder.base
+            slots[LOADER_HISTOGRAM + 1 + bisect_left(BUCKET_BOUNDS, seconds := now - began)] += 1.0
+            slots[LOADER_HISTOGRAM] += seconds
+            slots[BATCHES] += 1.0
+            slots[PROGRESS_AT] = recorder.worked = now
+            if seconds > _SLOW_BATCH_SECONDS:
+                slots[SLOW_BATCHES] += 1.0
+            try:
+                slots[SAMPLES] += known.size_of(iterator, batch) or 0
+            except Exception as error:
+                exporter.failed("loader", error)
+            return batch
+
+        def any_batch(iterator: Any) -> Any:
             recorder = exporter.recorder or exporter.activate()
             if recorder is None or (entered := begin_wait(recorder, began := monotonic())) is None:
                 return next_batch(iterator)

@@ -44,7 +44,7 @@ class Ledger:
         self.channels = Channels(recorder.board, exporter.torch)
         self.pending: dict[Op, bool] = {}  # oldest first
         self.by_work: dict[int, Op] = {}
-        self._unwritten: deque[tuple[int, float, float, float, int, int]] = deque()  # events of untimed ops
+        self.unwritten: deque[tuple[int, float, float, float, int, int]] = deque()  # events of untimed ops
         self.calling: set[int] = set()  # the threads inside a call from Python, which the kernel must not count again
         # Not -1 on the autograd engine's threads, whose pass no hook has seen if the engine was called directly.
         self.graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
@@ -166,9 +166,9 @@ class Ledger:
         self.board.observe(totals + 1, ended - began if ended > began else 0.0)
         event = kind, began, ended, channel.slot + mark, position, size
         if mark == ESTIMATED and not self.recorder.tracing:  # a trace needs it written in its own step
-            self._unwritten.append(event)
+            self.unwritten.append(event)
         else:
-            if self._unwritten:
+            if self.unwritten:
                 self.write_events()
             self.board.add_event(*event)
         if kind < SEND and position > channel.completed:
@@ -178,7 +178,7 @@ class Ledger:
         """Writing them in one go, with warm caches, costs a fraction of writing each inside its step."""
         with suppress(IndexError):
             while True:
-                self.board.add_event(*self._unwritten.popleft())
+                self.board.add_event(*self.unwritten.popleft())
 
     def sweep(self, now: float) -> None:
         """Finishes the host ops whose Work has completed."""

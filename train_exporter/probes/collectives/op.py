@@ -39,6 +39,9 @@ class Op:
         self.foreground = foreground
 
 
+Template = tuple[Op, int, float]  # a timed op, and how far into its segment it came, in sequence numbers and seconds
+
+
 def payload(value: Any) -> tuple[int, Any]:
     """The bytes in a tensor or in nested lists of them, and one of those tensors."""
     if type(value) not in (list, tuple):

@@ -7,6 +7,7 @@ stay exact while the pattern holds, and a segment that does not fit brings the k
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -15,20 +16,18 @@ from train_exporter.board.vocabulary import SEND, UNKNOWN_OP
 from train_exporter.probes.collectives import flight_recorder
 from train_exporter.probes.collectives.channels import Channel
 from train_exporter.probes.collectives.kernels import Kernels
-from train_exporter.probes.collectives.op import Op
+from train_exporter.probes.collectives.op import Op, Template
+from train_exporter.probes.collectives.usual_pass import short_cut
 
 if TYPE_CHECKING:
     from train_exporter.probes.collectives.ledger import Ledger
     from train_exporter.probes.exporter import Exporter
 
 _CALL_SECONDS = 100e-6  # of one kernel call in a real step, whose caches are cold
-_SWITCH_SECONDS = 300e-6  # of taking one operator's kernel out and putting it back
+_SWITCH_SECONDS = 900e-6  # of putting one operator's kernel back for a step, whose code has all gone cold
 _TOLERATED_SHARE, _SAMPLED_SHARE = 0.01, 0.001
 _WARM_UP_STEPS = 20
 _MOST_PATTERNS, _MOST_SEGMENT_OPS = 256, 4096
-
-
-_Template = tuple[Op, int, float]  # an op, and how far into its segment it came, in sequence numbers and in seconds
 
 
 def _future_is_done(op: Op, work: Any) -> bool:
@@ -44,8 +43,9 @@ class Sampler:
         self._pinned = False
         self._segment_ops: list[Op] = []
         self._segment_began = monotonic()
-        self._patterns: dict[tuple[Channel, bool, int, int, int], list[_Template]] = {}
+        self._patterns: dict[tuple[Channel, bool, int, int, int], list[Template]] = {}
         self._watched: list[Channel] = []  # those on which C++ issues ops
+        self._short_cut: Callable[[float, float], bool] | None = None
         self._steps_to_time = _WARM_UP_STEPS
         self._timed_steps, self._timed_seconds = 0, 0.0
         self._resume_at = 0.0
@@ -60,7 +60,7 @@ class Sampler:
             self._kernels = kernels
 
     def _issued(self, op: Op) -> None:
-        channel = op.channel
+        channel, self._short_cut = op.channel, None
         if channel not in self._watched:
             self._watched.append(channel)
             visible = channel.runs_ahead or flight_recorder.has_status(self._exporter.torch, "gloo")
@@ -85,6 +85,10 @@ class Sampler:
 
     def backward_ended(self, now: float) -> None:
         try:
+            count = None if self._ordinal or self.backward_ops else self._short_cut
+            if count is not None and count(self._segment_began, now):
+                self._ordinal, self._segment_began = 1, now
+                return
             if ops := self.backward_ops:
                 self.backward_ops = []
                 for op in ops:
@@ -132,7 +136,7 @@ class Sampler:
             kernels.unregister(kernels.calls)
             self.timing = False
         kernels.calls.clear()
-        self._switch_due = False
+        self._switch_due, self._short_cut = False, None
 
     def _end_segment(self, in_backward: bool, now: float) -> None:
         for channel in self._watched:
@@ -140,6 +144,8 @@ class Sampler:
             if used := sequence - channel.segment_start:
                 if unseen := channel.unseen + sequence - channel.seen:
                     templates = self._patterns.get((channel, in_backward, self._ordinal, used, unseen))
+                    if templates and in_backward and used == unseen and self._is_usual(channel, templates):
+                        self._short_cut = short_cut(self._ledger, channel, used, templates)
                     self._ordinal += 1
                     self._replay(channel, templates, in_backward, now)
                     self._ledger.slots[channel.base + GROUP_ENTERED] = position = sequence - channel.offset
@@ -152,6 +158,11 @@ class Sampler:
         if self._segment_ops:
             self._segment_ops = []
         self._segment_began = now
+
+    def _is_usual(self, channel: Channel, templates: list[Template]) -> bool:
+        if self.timing or self._ordinal or len(self._watched) > 1 or channel.runs_ahead:
+            return False
+        return not self._ledger.recorder.tracing and not any(op.waited for op, _, _ in templates)
 
     def _learn(self, channel: Channel, in_backward: bool, used: int) -> None:
         templates = [
@@ -169,7 +180,7 @@ class Sampler:
             self._patterns[key] = templates
             self._ordinal += 1
 
-    def _replay(self, channel: Channel, templates: list[_Template] | None, in_backward: bool, now: float) -> None:
+    def _replay(self, channel: Channel, templates: list[Template] | None, in_backward: bool, now: float) -> None:
         if templates is None:
             self.wanted = True
             return
@@ -202,7 +213,7 @@ class Sampler:
     def forget_released(self) -> None:
         self._watched = [channel for channel in self._watched if channel.backend is not None]
         self._patterns = {key: value for key, value in self._patterns.items() if key[0].backend is not None}
-        self.wanted = True
+        self.wanted, self._short_cut = True, None
 
     def close(self) -> None:
         kernels, self._kernels = self._kernels, None
