@@ -1,6 +1,6 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
-TEST_ARGS ?= -n 2 --dist loadgroup
+TEST_ARGS ?= -n 3 --dist loadgroup
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
