@@ -177,7 +177,9 @@ def case_late_peer(rank, step=None, late_rank=1):
 
 def case_slow_loader(rank):
     read = (lambda index: time.sleep(0.4)) if rank == 0 else None
-    loader = DataLoader(Samples(12, read), num_workers=1, worker_init_fn=lambda _: time.sleep(1.0))
+    loader = DataLoader(
+        Samples(12, read), num_workers=1, worker_init_fn=lambda _: time.sleep(1.0), multiprocessing_context="fork"
+    )
     return lambda: sum(1 for _ in loader)
 
 

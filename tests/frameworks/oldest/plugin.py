@@ -9,7 +9,7 @@ TOO_NEW = ("[fsdp]", "[ddp_with_several_buckets]", "fast_steps")
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.name == "test_gloo.py":
-            item.module.PROGRAMS = Path(__file__).parent
+            item.module.PROGRAM = Path(__file__).with_name("collective_cases.py").resolve()
     left_out = [item for item in items if any(name in item.name for name in TOO_NEW)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
