@@ -123,7 +123,7 @@ def _recording_wait(exporter: Exporter, original: Any) -> Any:
         recorder = exporter.recorder
         if recorder is None or (ledger := recorder.ledger) is None or (op := ledger.by_work.get(id(work))) is None:
             return original(work, *args, **kwargs)
-        foreground = recorder.backward_depth > 0 or get_ident() == recorder.thread or ledger.graph_task() != -1
+        foreground = ledger.in_foreground()
         # Gloo's clock for a send or receive starts here, not at the call.
         entered = foreground and ledger.block(op, monotonic() if op.kind >= SEND else op.began, True)
         try:

@@ -47,10 +47,15 @@ class Ledger:
         self.unwritten: deque[tuple[int, float, float, float, int, int]] = deque()  # events of untimed ops
         self.calling: set[int] = set()  # the threads inside a call from Python, which the kernel must not count again
         # Not -1 on the autograd engine's threads, whose pass no hook has seen if the engine was called directly.
-        self.graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
+        self._graph_task = getattr(exporter.torch._C, "_current_graph_task_id", lambda: -1)
         self.sampler = Sampler(exporter, self)
         self.poller = Poller(exporter, self)
         recorder.tasks.append(("collectives", self.poller.poll))
+
+    def in_foreground(self) -> bool:
+        """Whether a call from this thread is the training loop's own."""
+        recorder = self.recorder
+        return recorder.backward_depth > 0 or get_ident() == recorder.thread or self._graph_task() != -1
 
     def begin(self, channel: Channel, kind: int, size: int, peer: int = -1) -> Op:
         recorder = self.recorder
@@ -59,7 +64,7 @@ class Ledger:
         sequence = channel.sequence()
         channel.unseen += sequence - channel.seen
         channel.seen = sequence
-        foreground = recorder.backward_depth > 0 or get_ident() == recorder.thread or self.graph_task() != -1
+        foreground = self.in_foreground()
         if kind >= SEND:
             position = self.channels.count_link(channel, peer, kind) if peer >= 0 else 0
             if foreground:
