@@ -29,6 +29,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 # $(1) is the environment and $(2) what to install in it. The CPU build of torch is a tenth of the default one's size.
 define environment

@@ -17,9 +17,9 @@ import torch
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
-from train_exporter.probes import backward, loader, steps
-from train_exporter.probes.patching import Patches
-from train_exporter.probes.recorder import Recorder
+from train_exporter.rank.patching import Patches
+from train_exporter.rank.probes import backward, loader, steps
+from train_exporter.rank.recorder import Recorder
 
 
 class IdleOptimizer(torch.optim.Optimizer):

@@ -8,16 +8,16 @@ from __future__ import annotations
 import os
 import sys
 
-from train_exporter.parcel import unpack_on_arrival
-from train_exporter.probes.patching import Patches
+from train_exporter.launch.packed_variables import unpack_on_arrival
+from train_exporter.rank.patching import Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import TypeVar
 
-    from train_exporter.probes.exporter import Exporter
-    from train_exporter.probes.manual import Phase
+    from train_exporter.rank.exporter import Exporter
+    from train_exporter.rank.manual import Phase
 
     Batch = TypeVar("Batch")
 
@@ -35,7 +35,7 @@ class _Attachment:
 
     def exporter(self) -> Exporter:
         if self._exporter is None:
-            from train_exporter.probes.exporter import Exporter
+            from train_exporter.rank.exporter import Exporter
 
             self._exporter = Exporter(self.patches, self._initial_environ, self._given, _serve_on_thread)
         return self._exporter
@@ -50,7 +50,7 @@ class _Attachment:
         self.patches.undo()
 
     def _watch_children(self, module: object) -> None:
-        from train_exporter.probes.children import report_how_children_end
+        from train_exporter.rank.children import report_how_children_end
 
         report_how_children_end(module, self.patches, self._child_returned)
 
@@ -75,7 +75,7 @@ def from_environment() -> None:
     if value in ("1", "true", "yes", "on"):
         start()
     elif value not in ("", "0", "false", "no", "off"):
-        from train_exporter.terminal import warn
+        from train_exporter.system.terminal import warn
 
         warn(f"TRAIN_EXPORTER is {value!r}, but must be 1 or 0; the exporter is off")
 
@@ -106,14 +106,14 @@ def stop() -> None:
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Ends a step. Once this has been called, optimizers no longer count steps."""
     if _attachment is not None:
-        from train_exporter.probes.manual import end_step
+        from train_exporter.rank.manual import end_step
 
         end_step(_attachment.exporter(), samples, tokens)
 
 
 def phase(name: str, limit_seconds: float | None = None) -> Phase:
     """A context manager or decorator that names a stretch of work, in which `limit_seconds` replaces the limit."""
-    from train_exporter.probes.manual import Phase
+    from train_exporter.rank.manual import Phase
 
     return Phase(lambda: _attachment.exporter() if _attachment else None, name, limit_seconds)
 
@@ -122,6 +122,6 @@ def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:
     """Times input that is no DataLoader."""
     if _attachment is None:
         return iterable
-    from train_exporter.probes.manual import watched
+    from train_exporter.rank.manual import watched
 
     return watched(_attachment.exporter(), iterable)

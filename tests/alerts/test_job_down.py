@@ -4,7 +4,7 @@ import pytest
 
 from tests.alerts.stories import A, B, each, moving, starting, swap, tell, watcher
 from tests.support.samples import ended
-from train_exporter.snapshot import Failure, Frame
+from train_exporter.model.snapshot import Failure, Frame
 
 DOWN = "TrainingJobDown"
 GONE = "Job llama-ft has no live rank, and neither finished nor was cancelled."

@@ -9,7 +9,7 @@ import pytest
 
 from tests.alerts.stories import ALERT_RULES, RULES
 from tests.support.monitoring import ALERTS
-from train_exporter.diagnosis.verdict import Cause
+from train_exporter.model.verdict import Cause
 from train_exporter.outputs.metrics.catalog import METRICS
 from train_exporter.outputs.metrics.gpus import SLOWDOWNS
 from train_exporter.outputs.metrics.watcher import STATUSES

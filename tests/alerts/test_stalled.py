@@ -6,7 +6,7 @@ import pytest
 
 from tests.alerts.stories import PROMETHEUS, A, B, each, moving, starting, swap, tell, watcher
 from tests.support.samples import READ_SAMPLE, blocked, ended, rank, waiting
-from train_exporter.snapshot import Frame, Rendezvous
+from train_exporter.model.snapshot import Frame, Rendezvous
 
 PAGE = "TrainingStalled"
 RUN = f" Run: train-exporter diagnose --prometheus {PROMETHEUS} --job='llama-ft'"

@@ -1,8 +1,8 @@
 def test_a_rank_that_was_refused_during_the_election_and_fails_at_once_is_still_named(launch):
     source = """
         import torch._dynamo
-        from train_exporter import sockets
-        from train_exporter.probes import housekeeping
+        from train_exporter.system import sockets
+        from train_exporter.rank import housekeeping
         def refuse_once(name, connect=sockets.connect):
             sockets.connect = connect
             raise ConnectionRefusedError

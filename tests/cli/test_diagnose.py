@@ -12,10 +12,10 @@ from tests.outputs import evidence
 from tests.outputs.evidence import serving, stub_server
 from tests.support import monitoring, samples
 from tests.support.waiting import free_port, wait_for
-from train_exporter.cli.asking import Client
-from train_exporter.cli.finding import merge
 from train_exporter.cli.main import main
-from train_exporter.cli.targets import Target
+from train_exporter.cluster.asking import Client
+from train_exporter.cluster.merging import merge
+from train_exporter.cluster.targets import Target
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.outputs.discovery import DiscoveryEntry
 
@@ -150,7 +150,7 @@ def test_a_foreign_answer_is_refused_with_the_cause(ask, reply, problem):
 
 
 def test_tls_and_the_token_come_from_the_settings(nodes, ask, tmp_path, monkeypatch):
-    monkeypatch.setattr("train_exporter.outputs.server.from_own_user", lambda _: set())  # as from another machine
+    monkeypatch.setattr("train_exporter.outputs.http.endpoint.from_own_user", lambda _: set())  # as if remote
     files, authority = evidence.security_files(tmp_path)
     (address,) = nodes(share(STALLED, slice(16)), **files)
     assert "certificate is not trusted" in ask(address)[1]["error"]
@@ -165,7 +165,7 @@ def test_tls_and_the_token_come_from_the_settings(nodes, ask, tmp_path, monkeypa
 def test_a_stranger_gets_the_same_culprit_and_is_told_what_is_withheld(nodes, ask, capsys, monkeypatch):
     addresses = nodes(share(STALLED, NEAR), share(STALLED, FAR))
     ours = ask(*addresses)[1]
-    monkeypatch.setattr("train_exporter.outputs.server.from_own_user", lambda _: set())
+    monkeypatch.setattr("train_exporter.outputs.http.endpoint.from_own_user", lambda _: set())
     theirs = ask(*addresses)[1]
     assert (theirs["summary"], theirs["ranks"], theirs["withheld"]) == (ours["summary"], ours["ranks"], True)
     main(["diagnose", *addresses])

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_exporter.cli.main import CommandError
-from train_exporter.cli.targets import parse_targets
+from train_exporter.cluster.targets import parse_targets
+from train_exporter.model.errors import CommandError
 
 
 @pytest.mark.parametrize(

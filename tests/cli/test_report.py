@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.outputs import evidence
 from train_exporter.cli.main import main
-from train_exporter.outputs.incident_file import dump
+from train_exporter.outputs.incidents.file import dump
 
 MINIMAL = """{"format": 1, "job": "llama-ft", "detected_at": 1798177200.5, "resolved_at": null,
  "kind": "stall", "cause": "dataloader", "culprits": [1], "timeout_seconds": 1800,

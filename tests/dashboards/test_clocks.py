@@ -9,10 +9,10 @@ import pytest
 from tests.dashboards.reading import Viewer
 from tests.support import samples
 from tests.support.monitoring import prometheus
-from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.model.snapshot import DeviceTime, OpTotals, Rank
+from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.metrics.catalog import collect
 from train_exporter.outputs.metrics.model import Buckets
-from train_exporter.snapshot import DeviceTime, OpTotals, Rank
 
 pytestmark = pytest.mark.xdist_group("clocks")
 

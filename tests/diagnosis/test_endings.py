@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.snapshot import Exit, Failure, Gpu, Group, PendingOp, Rank, Snapshot
+from train_exporter.model.snapshot import Exit, Failure, Gpu, Group, PendingOp, Rank, Snapshot
 
 WORLD = Group("0", ((0, 3, 1),), "gloo", 1800.0, entered=9, completed=9)
 

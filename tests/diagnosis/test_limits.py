@@ -3,7 +3,7 @@ from functools import reduce
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_exporter.diagnosis.limits import FLOOR_SECONDS, Gap, learned_limit, with_gap
+from train_exporter.tracking.limits import FLOOR_SECONDS, Gap, learned_limit, with_gap
 
 GRACE = 900.0
 

@@ -1,5 +1,5 @@
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.snapshot import Group, Interval, PendingOp, Rank, Rendezvous, Snapshot
+from train_exporter.model.snapshot import Group, Interval, PendingOp, Rank, Rendezvous, Snapshot
 
 
 def test_a_moving_culprits_cause_is_where_its_time_goes_and_not_where_it_was_caught():
@@ -7,7 +7,7 @@ def test_a_moving_culprits_cause_is_where_its_time_goes_and_not_where_it_was_cau
         return (Group("0", ((0, 2, 1),), "gloo", 40.0, entered, completed=1),)
 
     lately = (Interval(0.0, 10.0, phase_seconds={"compute": 8.0, "input": 2.0}),) * 3
-    evaluating = Rank(0, phase="input", groups=group(1), thirds=lately)
+    evaluating = Rank(0, phase="input", groups=group(1), recent_intervals=lately)
     waiting = Rank(1, groups=group(2), pending=(PendingOp("barrier", "0", 2, 21.0, blocking=True),))
     verdict = diagnose(Snapshot("job", world_size=2, ranks=(evaluating, waiting)))
     assert (verdict.kind, verdict.cause, verdict.culprits) == ("near_timeout", "user_code", (0,))

@@ -8,8 +8,19 @@ from hypothesis import strategies as st
 from tests.support import samples
 from train_exporter.diagnosis.advice import SLOW_DEVICE
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.snapshot import DeviceTime, Frame, Group, Hotspot, Interval, Link, Node, Process, Rank, Snapshot
-from train_exporter.watcher.history import History
+from train_exporter.model.snapshot import (
+    DeviceTime,
+    Frame,
+    Group,
+    Hotspot,
+    Interval,
+    Node,
+    PeerCounts,
+    Process,
+    Rank,
+    Snapshot,
+)
+from train_exporter.watcher.job.history import History
 
 NCCL = (Group("0", runs_ahead=True),)
 WORKERS = (Process(11, cores=(0, 1, 2, 3)), Process(12, cores=(0, 1, 2, 3)))
@@ -23,7 +34,7 @@ def third(peers=0.0, input=0.0, steps=50, **facts):
 
 def judge(*thirds_by_rank, **facts):
     ranks = tuple(
-        Rank(number, "gpu-0", thirds=thirds if isinstance(thirds, tuple) else (thirds,) * 3, **facts)
+        Rank(number, "gpu-0", recent_intervals=thirds if isinstance(thirds, tuple) else (thirds,) * 3, **facts)
         for number, thirds in enumerate(thirds_by_rank)
     )
     return diagnose(Snapshot("job", world_size=len(ranks), ranks=ranks, nodes=(Node("gpu-0", 4, quota_cores=2),)))
@@ -98,14 +109,17 @@ def test_the_line_is_where_the_laggard_spends_time_that_its_peers_do_not():
     step, log = Frame("step", "/src/train.py", 9), Frame("log_images", "/src/train.py", 30)
     usual = Process(1, profile=(Hotspot((step,), 1.0),))
     slow = Process(2, profile=(Hotspot((step,), 0.6), Hotspot((log,), 0.4)))
-    ranks = Rank(0, thirds=(third(0.4),) * 3, process=usual), Rank(1, thirds=(third(),) * 3, process=slow)
+    ranks = (
+        Rank(0, recent_intervals=(third(0.4),) * 3, process=usual),
+        Rank(1, recent_intervals=(third(),) * 3, process=slow),
+    )
     assert diagnose(Snapshot("job", world_size=2, ranks=ranks)).suspects[0].where.function == "log_images"
 
 
 def on_gpu(number, work, step, idle=0.0, timed=50, **facts):
     """In each step of `step` seconds its GPU works for `work`, idles for `idle`, and waits for peers in the rest."""
     device = DeviceTime(timed, timed * step, timed * work, timed * (step - work - idle))
-    return Rank(number, "gpu-0", steps=1000, thirds=(third(device=device),) * 3, **{"groups": NCCL, **facts})
+    return Rank(number, "gpu-0", steps=1000, recent_intervals=(third(device=device),) * 3, **{"groups": NCCL, **facts})
 
 
 def replicas(*work, communication=0.1, **facts):
@@ -119,7 +133,9 @@ def pipeline(*work, best=None, width=1):
         first = number - number % width
         runs = {"world": (0, world, 1), "replicas": (first, first + width, 1)}
         groups = tuple(Group(name, (run,), entered=9, completed=9, runs_ahead=True) for name, run in runs.items())
-        links = tuple(Link("world", peer, 1000, 1000) for peer in (number - width, number + width) if 0 <= peer < world)
+        links = tuple(
+            PeerCounts("world", peer, 1000, 1000) for peer in (number - width, number + width) if 0 <= peer < world
+        )
         step, past = sum(max(work[start : start + width]) for start in range(0, world, width)), (best or work)[number]
         ranks.append(on_gpu(number, own, step, groups=groups, links=links, usual_compute_seconds=past))
     return ranks
@@ -136,7 +152,9 @@ def outcome(ranks):
 
 def test_the_ranks_of_a_ring_are_replicas_so_one_that_was_always_slow_is_named():
     ring = [
-        replace(rank, links=(Link("world", (number + 1) % 4, 1000, 0), Link("world", (number - 1) % 4, 0, 1000)))
+        replace(
+            rank, links=(PeerCounts("world", (number + 1) % 4, 1000, 0), PeerCounts("world", (number - 1) % 4, 0, 1000))
+        )
         for number, rank in enumerate(replicas(1, 1, 2, 1))
     ]
     assert outcome(ring) == (2,)
@@ -152,7 +170,11 @@ def test_a_stage_is_slow_against_its_past_only_beyond_its_own_noise(spread, slow
         for rank, history, own in zip(pipeline(1, 1), histories, work, strict=True):
             rank = replace(rank, steps=step, device=DeviceTime(step, now, own, now - own))
             history.add(now, rank, Node("host"), 0, 0, 30)
-            ranks.append(replace(rank, thirds=history.thirds, usual_compute_seconds=history.usual_compute_seconds))
+            ranks.append(
+                replace(
+                    rank, recent_intervals=history.recent_intervals, usual_compute_seconds=history.usual_compute_seconds
+                )
+            )
         found += [step] if step % 10 == 0 and outcome(ranks) == (0,) else []
     assert bool(found) == slow
     assert all(step > 1400 for step in found)
@@ -188,11 +210,14 @@ def test_one_gpu_with_little_to_do_makes_no_stragglers_of_the_rest():
 @pytest.mark.parametrize("device", [None, DeviceTime(), DeviceTime(50, 50.0, 25.0, 25.0)])
 def test_a_gpu_must_be_seen_to_be_slow_in_every_third(device):
     usual, slow = replicas(1, 2, communication=0)
-    assert outcome([usual, replace(slow, thirds=(third(device=device), *slow.thirds[1:]))]) == "nothing"
+    assert (
+        outcome([usual, replace(slow, recent_intervals=(third(device=device), *slow.recent_intervals[1:]))])
+        == "nothing"
+    )
 
 
 def test_a_rank_without_the_gpus_clock_does_not_hide_a_slow_peer():
-    assert outcome([*replicas(1, 2, 1), Rank(3, groups=NCCL, thirds=(third(),) * 3)]) == (1,)
+    assert outcome([*replicas(1, 2, 1), Rank(3, groups=NCCL, recent_intervals=(third(),) * 3)]) == (1,)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +238,9 @@ def test_a_slow_gpus_throttle_reasons_are_given_if_they_are_known(reasons, words
 
 def test_heat_makes_the_gpu_itself_the_cause():
     usual, slow = replicas(1, 2, gpu=samples.gpu(throttle_reasons=("hw_thermal",)))
-    hot = replace(slow, thirds=tuple(replace(each, gpu_slowdown_seconds=9.0) for each in slow.thirds))
+    hot = replace(
+        slow, recent_intervals=tuple(replace(each, gpu_slowdown_seconds=9.0) for each in slow.recent_intervals)
+    )
     verdict = verdict_on([usual, hot])
     assert (verdict.cause, verdict.culprits) == ("gpu", (1,))
     assert "100% longer" in verdict.details[0]
@@ -223,8 +250,8 @@ def test_heat_makes_the_gpu_itself_the_cause():
 def test_a_gpu_that_idles_for_its_input_is_not_called_slow():
     def starved(idle):
         late = on_gpu(1, 1, 1 + idle, idle)
-        thirds = (third(input=idle / (1 + idle), device=late.thirds[0].device),) * 3
-        return [on_gpu(0, 1, 1 + idle), replace(late, thirds=thirds)]
+        thirds = (third(input=idle / (1 + idle), device=late.recent_intervals[0].device),) * 3
+        return [on_gpu(0, 1, 1 + idle), replace(late, recent_intervals=thirds)]
 
     assert outcome(starved(0.2)) == "nothing"
     verdict = verdict_on(starved(1))
@@ -270,7 +297,10 @@ def test_a_change_in_the_job_itself_is_no_stages_fault():
 
 def test_a_message_at_start_up_makes_no_pipeline():
     first, second, last = replicas(1, 2, 1)
-    sender, receiver = replace(first, links=(Link("0", 1, sent=1),)), replace(second, links=(Link("0", 0, received=1),))
+    sender, receiver = (
+        replace(first, links=(PeerCounts("0", 1, sent=1),)),
+        replace(second, links=(PeerCounts("0", 0, received=1),)),
+    )
     assert outcome([sender, receiver, last]) == (1,)
 
 
@@ -278,9 +308,9 @@ def test_a_message_at_start_up_makes_no_pipeline():
 @given(st.lists(st.floats(1, 2), min_size=1, max_size=3), st.integers(2, 4), st.floats(1.4, 5), st.randoms())
 def test_only_a_planted_gpu_is_named_whatever_the_stages_and_however_many_steps_are_timed(stages, width, factor, rng):
     def sampled(rank):
-        time, share = rank.thirds[0].device, rng.randint(1, 50) / 50
+        time, share = rank.recent_intervals[0].device, rng.randint(1, 50) / 50
         seconds = (share * each for each in (time.seconds, time.compute_seconds, time.wait_seconds))
-        return replace(rank, thirds=(third(device=DeviceTime(round(50 * share), *seconds)),) * 3)
+        return replace(rank, recent_intervals=(third(device=DeviceTime(round(50 * share), *seconds)),) * 3)
 
     work = [stage * rng.uniform(1, 1.05) for stage in stages for _ in range(width)]
     assert outcome([*map(sampled, pipeline(*work, width=width))]) == "nothing"

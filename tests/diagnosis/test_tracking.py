@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from train_exporter.diagnosis.tracking import Tracker
-from train_exporter.diagnosis.verdict import Suspect, Verdict
-from train_exporter.snapshot import Exit, Failure, Rank, Snapshot
+from train_exporter.model.snapshot import Exit, Failure, Rank, Snapshot
+from train_exporter.model.verdict import Suspect, Verdict
+from train_exporter.tracking.incidents import Tracker
 
 HEALTHY = Verdict()
 STALL = Verdict("stall", "dataloader", (Suspect(1),), lasted_seconds=1.0)

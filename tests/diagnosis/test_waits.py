@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.snapshot import Group, Link, PendingOp, Process, Rank, Rendezvous, Snapshot
+from train_exporter.model.snapshot import Group, PeerCounts, PendingOp, Process, Rank, Rendezvous, Snapshot
 
 WORLD = Group("0", ((0, 2, 1),), "gloo", 1800.0)
 
@@ -15,7 +15,7 @@ def story(*ranks, **facts):
 
 def inside(rank, op, position, sent=0, received=0, group=WORLD, **facts):
     pending = (PendingOp(op, "0", position, 40.0, 1 - rank, blocking=True),)
-    links = (Link("0", 1 - rank, sent, received),)
+    links = (PeerCounts("0", 1 - rank, sent, received),)
     return Rank(rank, groups=(group,), links=links, pending=pending, progress_age_seconds=40.0, **facts)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.diagnosis.where import redacted, user_frame, where_stopped
-from train_exporter.snapshot import Failure, Frame, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Failure, Frame, Process, Rank, Snapshot, Thread
 
 PACKAGES = "/env/lib/python3.11/site-packages"
 MAIN = Frame("main", "/home/me/train.py", 80)

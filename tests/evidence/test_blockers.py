@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import wait_for
-from train_exporter.snapshot import Frame, Thread
-from train_exporter.watcher.blockers import annotate
-from train_exporter.watcher.stacks import dump
+from train_exporter.model.snapshot import Frame, Thread
+from train_exporter.sources.stacks.blockers import annotate
+from train_exporter.sources.stacks.dumps import dump
 
 HELD = "lock = threading.Lock(); lock.acquire()"
 MUTEX = "mutex = (ctypes.c_long * 16)(); libc.pthread_mutex_lock(mutex); wait = libc.pthread_mutex_lock"
@@ -115,13 +115,14 @@ def test_the_wait_channel_is_enough_where_the_system_call_is_hidden(program, tmp
 
 UNPRIVILEGED_READER = """
     import json, struct
-    from train_exporter.snapshot import Frame, Thread
-    from train_exporter.watcher import blockers, stacks
+    from train_exporter.model.snapshot import Frame, Thread
+    from train_exporter.sources.stacks import blockers
+    from train_exporter.sources.stacks import dumps
     libc.prctl(38, 1, 0, 0, 0)  # no new privileges, or root would regain them in py-spy
     assert libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)) == 0
     own = [Thread("MainThread", (Frame("subject", {script!r}, {line}),), {pid})]
-    threads, missing = stacks.dump({pid})
-    ready(json.dumps([len(threads), missing, stacks.profile({pid}), blockers.annotate({pid}, own)[0].blocked_on]))
+    threads, missing = dumps.dump({pid})
+    ready(json.dumps([len(threads), missing, dumps.profile({pid}), blockers.annotate({pid}, own)[0].blocked_on]))
 """
 
 

@@ -13,11 +13,11 @@ import pytest
 import train_exporter
 from tests.support import nvml_stub
 from tests.support.waiting import free_port
-from train_exporter.cli.checks import gpus, interpreter, machine, setup
-from train_exporter.cli.checks.trial import trial
+from train_exporter.cli.doctor import gpus, interpreter, machine, setup
+from train_exporter.cli.doctor.trial import trial
+from train_exporter.model.snapshot import Node
 from train_exporter.settings import Settings
-from train_exporter.snapshot import Node
-from train_exporter.watcher import pyspy
+from train_exporter.sources.stacks import pyspy
 
 
 def doctor(folder, python=sys.executable, **variables):

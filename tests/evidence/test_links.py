@@ -2,7 +2,7 @@
 
 import pytest
 
-from train_exporter.watcher.links import link_faults
+from train_exporter.sources.gpu.infiniband import link_faults
 
 DOWN = {"state": "1: DOWN", "phys_state": "2: Polling"}
 

@@ -3,8 +3,8 @@ import os
 import psutil
 import pytest
 
-from train_exporter.snapshot import Node
-from train_exporter.watcher.node import NodeReader
+from train_exporter.model.snapshot import Node
+from train_exporter.sources.process.node import NodeReader
 
 GIB = 1 << 30
 MACHINE = {

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from tests.support.waiting import wait_for
-from train_exporter.snapshot import Process
-from train_exporter.watcher import procfs
-from train_exporter.watcher.activity import Counters, is_working
-from train_exporter.watcher.processes import ProcessReader
+from train_exporter.model.snapshot import Process
+from train_exporter.sources.process.activity import Counters, is_working
+from train_exporter.sources.process.processes import ProcessReader
+from train_exporter.system import procfs
 
 WINDOW_SECONDS = 1.0
 

@@ -6,13 +6,13 @@ import psutil
 import pytest
 
 from tests.support.waiting import wait_for
-from train_exporter.watcher import pyspy, stacks
-from train_exporter.watcher.deadline import within
+from train_exporter.sources.stacks import dumps, pyspy
+from train_exporter.system.deadline import within
 
 
 def dump_once_in(pid, function):
     def attempt():
-        threads, missing = stacks.dump(pid, seconds=30)
+        threads, missing = dumps.dump(pid, seconds=30)
         return threads and threads[0].frames and threads[0].frames[0].function == function and (threads, missing)
 
     return wait_for(attempt)
@@ -85,8 +85,8 @@ def test_deep_stacks_and_many_threads_are_cut_short(program):
 def test_an_ended_process_says_so(program):
     child = program("ready()")
     child.wait()
-    assert stacks.dump(child.pid) == ((), "the process has ended")
-    assert stacks.profile(child.pid) == ()
+    assert dumps.dump(child.pid) == ((), "the process has ended")
+    assert dumps.profile(child.pid) == ()
 
 
 def test_failures_garbage_and_empty_answers_are_tried_again(program, tmp_path):
@@ -97,13 +97,13 @@ def test_failures_garbage_and_empty_answers_are_tried_again(program, tmp_path):
         mkdir 3 && echo '[]' && exit
         exec '{pyspy.find()}' "$@"
     """
-    threads, missing = stacks.dump(child.pid, seconds=30, program=fake_spy(tmp_path, flaky))
+    threads, missing = dumps.dump(child.pid, seconds=30, program=fake_spy(tmp_path, flaky))
     assert (threads[0].frames[-1].file, missing) == (child.script, None)
 
 
 def test_a_hung_py_spy_is_given_up_on_and_ended(program, tmp_path):
     child = program("ready(); time.sleep(600)")
-    threads, missing = stacks.dump(child.pid, seconds=0.3, program=fake_spy(tmp_path, "exec sleep 600"))
+    threads, missing = dumps.dump(child.pid, seconds=0.3, program=fake_spy(tmp_path, "exec sleep 600"))
     assert threads == ()
     assert "did not answer" in missing
     wait_for(lambda: "sleep" not in [process.name() for process in psutil.Process().children()])
@@ -140,8 +140,8 @@ def test_a_profile_shows_the_working_thread_collecting_garbage_or_idle(program):
         while True:
             release_memory()
     """)
-    hotspots = stacks.profile(child.pid, seconds=1)
+    hotspots = dumps.profile(child.pid, seconds=1)
     assert [frame.function for frame in hotspots[0].frames] == ["release_memory", "<module>"]
     assert hotspots[0].share > 0.5
     assert sum(hotspot.share for hotspot in hotspots) == pytest.approx(1)
-    assert stacks.profile(child.pid, seconds=1, thread=int(child.said))[0].frames[0].function == "doze"
+    assert dumps.profile(child.pid, seconds=1, thread=int(child.said))[0].frames[0].function == "doze"

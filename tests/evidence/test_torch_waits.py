@@ -3,8 +3,8 @@
 import time
 
 from tests.support.waiting import wait_for
-from train_exporter.watcher.processes import ProcessReader
-from train_exporter.watcher.stacks import dump
+from train_exporter.sources.process.processes import ProcessReader
+from train_exporter.sources.stacks.dumps import dump
 
 RANKS = """
     import warnings; warnings.simplefilter("ignore")

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from train_exporter.board.vocabulary import PHASES
-from train_exporter.diagnosis.goodput import Goodput
-from train_exporter.diagnosis.losses import communication_ratio
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.outputs.closing import closing_lines
-from train_exporter.snapshot import DeviceTime, Exit, Group, PastOp, Process, Rank, Snapshot
+from train_exporter.model.snapshot import DeviceTime, Exit, Group, PastOp, Process, Rank, Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.vocabulary import PHASES
+from train_exporter.outputs.report.closing import closing_lines
+from train_exporter.tracking.goodput import Goodput
+from train_exporter.tracking.time_split import communication_ratio
 
 HEALTHY = Verdict()
 

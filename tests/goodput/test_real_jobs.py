@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from train_exporter.diagnosis.goodput import CATEGORIES
+from train_exporter.tracking.goodput import CATEGORIES
 
 LOSSES = """
     import psutil

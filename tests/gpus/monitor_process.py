@@ -4,8 +4,8 @@ import dataclasses
 import json
 import sys
 
-from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
-from train_exporter.watcher.health import Health
+from train_exporter.sources.gpu.monitor import GpuChoice, GpuMonitor
+from train_exporter.system.health import Health
 
 log = []
 health = Health(log.append)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_exporter.watcher.gpu_choice import GpuChoice, Installed, chosen_uuid
+from train_exporter.sources.gpu.choice import GpuChoice, Installed, chosen_uuid
 
 ALIKE = [Installed(uuid, "H100") for uuid in ("GPU-aa11", "GPU-ab22", "GPU-cc33")]
 MIXED = [Installed("GPU-aa11", "T400"), Installed("GPU-ab22", "H100")]

@@ -11,7 +11,7 @@ import pytest
 from tests.support import nvml_stub
 from tests.support.nvml_stub import DRIVER, HANG, NvmlStub, uuid_of
 from tests.support.waiting import wait_for
-from train_exporter.snapshot import Gpu
+from train_exporter.model.snapshot import Gpu
 
 # The values of field 230.
 NO_ACTION, RESET, REBOOT, DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX, BUS_RESET, SYSTEM_REBOOT = range(8)

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from tests.support.waiting import wait_for
-from train_exporter.watcher.gpus import GpuChoice, GpuMonitor
-from train_exporter.watcher.health import Health
-from train_exporter.watcher.processes import ProcessReader
-from train_exporter.watcher.stacks import dump
+from train_exporter.sources.gpu.monitor import GpuChoice, GpuMonitor
+from train_exporter.sources.process.processes import ProcessReader
+from train_exporter.sources.stacks.dumps import dump
+from train_exporter.system.health import Health
 
 pytestmark = pytest.mark.gpu
 

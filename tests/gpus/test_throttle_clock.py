@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_exporter.watcher.gpu_watch import ThrottleClock
+from train_exporter.sources.gpu.watch import ThrottleClock
 
 HOT = ("hw_thermal",)
 

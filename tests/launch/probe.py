@@ -8,14 +8,14 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from train_exporter import launch
+from train_exporter.launch import identity
 
 folder = Path(sys.argv[-1])
 seen = {
-    **asdict(launch.identify(os.environ)),
+    **asdict(identity.identify(os.environ)),
     "host": socket.gethostname(),
-    "rank": launch.claimed_rank(os.environ),
-    "local_rank": launch.claimed_local_rank(os.environ),
+    "rank": identity.claimed_rank(os.environ),
+    "local_rank": identity.claimed_local_rank(os.environ),
     "environ": dict(os.environ),
     "at": time.monotonic(),
 }

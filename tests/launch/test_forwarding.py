@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.jobs import BIN
-from train_exporter.cli.forwarding import with_forwarding
 from train_exporter.cli.main import main
-from train_exporter.parcel import DEEPSPEED_CARRIER, OPEN_MPI_CARRIER, pack
+from train_exporter.launch.forwarding import with_forwarding
+from train_exporter.launch.packed_variables import DEEPSPEED_CARRIER, OPEN_MPI_CARRIER, pack
 
 AWKWARD = "a b;c,d=e '\"$(touch ran) `touch ran` $HOME %n %h \\ * é\nnext line"
 SECRET = "authorization=Bearer hunter2"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_exporter.cli.forwarding import with_forwarding
-from train_exporter.launch import claimed_local_rank, claimed_rank, identify
+from train_exporter.launch.forwarding import with_forwarding
+from train_exporter.launch.identity import claimed_local_rank, claimed_rank, identify
 
 POD = {"KUBERNETES_SERVICE_HOST": "10.96.0.1"}
 SLURM = {"SLURM_JOB_ID": "812", "SLURM_JOB_NAME": "llama", "SLURM_PROCID": "0"}

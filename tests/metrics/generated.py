@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.support import samples
-from train_exporter.diagnosis.goodput import CATEGORIES
 from train_exporter.outputs.metrics.catalog import COMPACT_ABOVE_RANKS, LONGEST_LABEL, SECTIONS
 from train_exporter.outputs.metrics.exposition import render
+from train_exporter.tracking.goodput import CATEGORIES
 
 ROOT = Path(__file__).parents[2]
 DEVICE_WORK = "rate(train_device_compute_seconds_total[5m]) / rate(train_device_timed_seconds_total[5m])"

@@ -11,10 +11,20 @@ from prometheus_client.parser import text_string_to_metric_families as parse_tex
 
 from tests.metrics.generated import everything
 from tests.support import samples
-from train_exporter.board.vocabulary import BUCKET_BOUNDS, OPS, PHASES
-from train_exporter.diagnosis.verdict import Suspect, Verdict
+from train_exporter.model.snapshot import (
+    DeviceTime,
+    Frame,
+    Group,
+    Histogram,
+    OpTotals,
+    Process,
+    Rank,
+    Rendezvous,
+    Snapshot,
+)
+from train_exporter.model.verdict import Suspect, Verdict
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES
 from train_exporter.outputs.metrics.exposition import render
-from train_exporter.snapshot import DeviceTime, Frame, Group, Histogram, OpTotals, Process, Rank, Rendezvous, Snapshot
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 PROMETHEUS_2 = "application/openmetrics-text;version=1.0.0,application/openmetrics-text;version=0.0.1;q=0.75,*/*;q=0.1"

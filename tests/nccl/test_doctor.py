@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.waiting import free_port
-from train_exporter.cli.checks.trial import trial
+from train_exporter.cli.doctor.trial import trial
 
 pytestmark = pytest.mark.nccl
 

@@ -104,7 +104,7 @@ def test_a_loop_of_nothing_but_collectives_is_timed_with_a_bounded_number_of_eve
         """
         from gpu_kit import *
         from unittest.mock import patch
-        from train_exporter.probes.cuda.runtime import Runtime
+        from train_exporter.rank.probes.cuda.runtime import Runtime
         join_nccl()
         number = floats()
         # Only ours are counted. How many the backend makes depends on how far its watchdog lags.

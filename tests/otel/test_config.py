@@ -2,7 +2,7 @@
 
 import pytest
 
-from train_exporter.outputs.otel.config import read_config
+from train_exporter.otlp_settings import read_config
 
 HTTP = "http/protobuf"
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318"}

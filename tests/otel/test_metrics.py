@@ -10,7 +10,7 @@ from tests.support import samples
 from tests.support.jobs import Metrics
 from train_exporter.outputs.metrics.catalog import collect
 from train_exporter.outputs.metrics.exposition import render
-from train_exporter.outputs.otel.sending import MetricSender
+from train_exporter.outputs.otlp.sending import MetricSender
 
 PROMETHEUS_STALE_MARKER = struct.pack("<Q", 0x7FF0000000000002)
 

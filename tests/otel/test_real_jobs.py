@@ -220,9 +220,9 @@ def test_ranks_that_serve_themselves_leave_the_users_providers_and_log_alone(lau
 
 
 def test_opentelemetry_is_not_imported_until_a_sending_thread_needs_it():
-    program = "import sys, train_exporter.watcher.main, train_exporter.outputs.otel.otlp; print(*sys.modules)"
+    program = "import sys, train_exporter.watcher.main, train_exporter.outputs.otlp.exporter; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ).stdout
-    assert "train_exporter.outputs.otel.otlp" in imported
+    assert "train_exporter.outputs.otlp.exporter" in imported
     assert "opentelemetry" not in imported
 
 

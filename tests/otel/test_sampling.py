@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tests.support import samples
 from train_exporter.board import layout
 from train_exporter.board.board import Board
-from train_exporter.board.vocabulary import INPUT, OPS
-from train_exporter.outputs.otel.ids import Run
-from train_exporter.outputs.otel.tracer import Tracer
-from train_exporter.watcher.member import Member
+from train_exporter.model.vocabulary import INPUT, OPS
+from train_exporter.outputs.otlp.ids import Run
+from train_exporter.outputs.otlp.tracer import Tracer
+from train_exporter.watcher.job.member import Member
 
 ALL_REDUCE, LOADER = OPS.index("all_reduce"), layout.EVENT_PHASE + INPUT
 

@@ -13,11 +13,11 @@ import trustme
 
 from tests.support import samples
 from tests.support.waiting import free_port
-from train_exporter.diagnosis.incident import Incident
-from train_exporter.outputs.server import Endpoint
+from train_exporter.model.incident import Incident
+from train_exporter.model.snapshot import Frame, Interval, PastOp, Thread
+from train_exporter.outputs.http.endpoint import Endpoint
 from train_exporter.settings import Settings
-from train_exporter.snapshot import Frame, Interval, PastOp, Thread
-from train_exporter.watcher.health import Health
+from train_exporter.system.health import Health
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "incident-format-1.json"
 HOSTILE = '<img src=x onerror="document.title=1">[bold]\x1b[2J\u202e&<!channel>'

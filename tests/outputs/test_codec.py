@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from train_exporter.diagnosis.incident import Incident
+from train_exporter.model.incident import Incident
+from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.outputs.codec import FormatError, decode, dump_document, encode, parse_document
-from train_exporter.snapshot import Rank, Snapshot
 
 
 def values(hint):

@@ -11,7 +11,7 @@ from train_exporter.outputs.discovery import DiscoveryEntry
 PUBLISHER = """
 import sys
 from train_exporter.outputs.discovery import DiscoveryEntry
-from train_exporter.watcher.health import Health
+from train_exporter.system.health import Health
 DiscoveryEntry(sys.argv[1], Health(print)).publish("other", "127.0.0.1", int(sys.argv[2]), False)
 sys.stdin.read()
 """

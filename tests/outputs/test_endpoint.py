@@ -19,11 +19,11 @@ from tests.outputs import evidence
 from tests.outputs.evidence import get, serving
 from tests.support import samples
 from tests.support.waiting import free_port, wait_for
+from train_exporter.model.snapshot import Failure, Snapshot
 from train_exporter.outputs.codec import decode
-from train_exporter.outputs.server import Endpoint, SecurityError, check_security
-from train_exporter.outputs.web.loop import MOST_CONNECTIONS
+from train_exporter.outputs.http.endpoint import Endpoint, SecurityError, check_security
+from train_exporter.outputs.http.loop import MOST_CONNECTIONS
 from train_exporter.settings import Settings
-from train_exporter.snapshot import Failure, Snapshot
 
 STRANGER = {"Host": "pages.example"}  # what a browser sends for a page whose domain was pointed at this node
 TOKEN = {"Authorization": "Bearer s3cret"}

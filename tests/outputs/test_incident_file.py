@@ -8,10 +8,10 @@ import pytest
 
 from tests.outputs import evidence
 from tests.support.waiting import wait_for
-from train_exporter.outputs import incident_file
+from train_exporter.model.snapshot import Failure
 from train_exporter.outputs.codec import encode
-from train_exporter.outputs.incident_file import MOST_BYTES, MOST_FILES, IncidentStore, load
-from train_exporter.snapshot import Failure
+from train_exporter.outputs.incidents import file
+from train_exporter.outputs.incidents.file import MOST_BYTES, MOST_FILES, IncidentStore, load
 
 
 def saved(folder, *incidents):
@@ -103,7 +103,7 @@ def test_a_hung_mount_holds_up_no_caller(tmp_path, monkeypatch):
         hung.set()
         released.wait(60)
 
-    monkeypatch.setattr(incident_file.os, "fsync", hang)
+    monkeypatch.setattr(file.os, "fsync", hang)
     store, incident = IncidentStore(tmp_path, evidence.logging_health()), evidence.incident()
     store.save(incident)
     assert hung.wait(60)

@@ -9,7 +9,7 @@ from tests.outputs import evidence
 from tests.outputs.evidence import logging_health, stub_server
 from tests.support import monitoring, samples
 from tests.support.waiting import wait_for
-from train_exporter.outputs.notify import ALERTS, Notifier, alert_name, receiver_of
+from train_exporter.outputs.incidents.notify import ALERTS, Notifier, alert_name, receiver_of
 
 EARLY, DUE = evidence.incident(seconds=20, world_size=2), evidence.incident(seconds=150, world_size=2)
 

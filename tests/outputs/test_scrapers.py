@@ -2,7 +2,7 @@
 
 import pytest
 
-from train_exporter.outputs.scrapers import Scrapers
+from train_exporter.outputs.http.scrapers import Scrapers
 
 
 def scraped(is_prometheus=True, **times):

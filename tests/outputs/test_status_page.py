@@ -12,9 +12,9 @@ from selenium.webdriver.common.by import By
 from tests.outputs import evidence
 from tests.support import samples
 from tests.support.waiting import wait_for
-from train_exporter.diagnosis.incident import Incident
-from train_exporter.outputs.page.document import incident_page
-from train_exporter.snapshot import Failure, Frame, Interval, Thread
+from train_exporter.model.incident import Incident
+from train_exporter.model.snapshot import Failure, Frame, Interval, Thread
+from train_exporter.outputs.report.page.document import incident_page
 
 FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 

@@ -1,8 +1,8 @@
 """The table of ranks that `top` and the status page share."""
 
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.outputs.table import rank_table
-from train_exporter.snapshot import DeviceTime, Group, Interval, Rank
+from train_exporter.model.snapshot import DeviceTime, Group, Interval, Rank
+from train_exporter.model.verdict import Verdict
+from train_exporter.outputs.report.table import rank_table
 
 
 def test_on_nccl_the_wait_for_peers_is_the_gpus_or_blank():
@@ -12,8 +12,13 @@ def test_on_nccl_the_wait_for_peers_is_the_gpus_or_blank():
         Rank(0, phase_seconds=phases),
         Rank(1, phase_seconds=phases, groups=nccl),
         Rank(2, phase_seconds=phases, groups=nccl, device=whole_run),
-        Rank(3, groups=nccl, device=whole_run, thirds=(Interval(0.0, 10.0, phase_seconds=phases, device=lately),)),
-        Rank(4, groups=nccl, device=whole_run, thirds=(Interval(0.0, 10.0, phase_seconds=phases),)),
+        Rank(
+            3,
+            groups=nccl,
+            device=whole_run,
+            recent_intervals=(Interval(0.0, 10.0, phase_seconds=phases, device=lately),),
+        ),
+        Rank(4, groups=nccl, device=whole_run, recent_intervals=(Interval(0.0, 10.0, phase_seconds=phases),)),
     ]
     headings, rows = rank_table(ranks, Verdict())
     assert [row[headings.index("Peers")] for row in rows] == ["10%", "", "20%", "50%", ""]

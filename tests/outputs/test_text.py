@@ -2,9 +2,9 @@ from dataclasses import replace
 
 from tests.outputs import evidence
 from tests.support import samples
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.outputs.text import report_text, verdict_text
-from train_exporter.snapshot import Failure, Frame, Thread
+from train_exporter.model.snapshot import Failure, Frame, Thread
+from train_exporter.model.verdict import Verdict
+from train_exporter.outputs.report.text import report_text, verdict_text
 
 
 def test_a_verdict_is_its_headline_details_and_advice():

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from train_exporter.board.vocabulary import BUCKET_BOUNDS
-from train_exporter.diagnosis.verdict import Suspect, Verdict, Waiters
-from train_exporter.diagnosis.wording import name_ranks, place
-from train_exporter.snapshot import (
+from train_exporter.model.snapshot import (
     DeviceTime,
     Exit,
     Frame,
@@ -19,6 +16,9 @@ from train_exporter.snapshot import (
     Rank,
     Snapshot,
 )
+from train_exporter.model.verdict import Suspect, Verdict, Waiters
+from train_exporter.model.vocabulary import BUCKET_BOUNDS
+from train_exporter.model.wording import name_ranks, place
 
 JOB = "llama-ft"
 READ_SAMPLE = Frame("read_sample", "data.py", 41)

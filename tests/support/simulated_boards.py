@@ -5,7 +5,19 @@ from dataclasses import replace
 
 from tests.support.simulated_jobs import ENDED, FROZEN, HEALTHY
 from tests.support.simulator import Collective
-from train_exporter.snapshot import Exit, Failure, Frame, Gpu, Group, Link, PendingOp, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import (
+    Exit,
+    Failure,
+    Frame,
+    Gpu,
+    Group,
+    PeerCounts,
+    PendingOp,
+    Process,
+    Rank,
+    Snapshot,
+    Thread,
+)
 
 STALLED_SECONDS, GRACE_SECONDS = 40.0, 30.0
 RANKS_PER_NODE = 8
@@ -94,7 +106,9 @@ def _board(job, host, polled_at, readable, marks):
             for name in job.groups_of[host.rank].values()
             for members in [job.groups[name]]
         ),
-        links=tuple(Link(g, peer, host.entered[g, "send", peer], host.entered[g, "recv", peer]) for g, peer in links),
+        links=tuple(
+            PeerCounts(g, peer, host.entered[g, "send", peer], host.entered[g, "recv", peer]) for g, peer in links
+        ),
         pending=() if destroying else tuple(pending[:_MOST_SHOWN]),
         in_backward=in_backward,
         left_group=destroying,

@@ -12,7 +12,7 @@ from typing import Any
 
 from train_exporter.board import layout
 from train_exporter.board.layout import EVENT_RECORD, RING_EVENTS, RING_HEAD, RING_OFFSET, STEPS, Cell
-from train_exporter.board.vocabulary import BUCKET_BOUNDS
+from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
 _MAP_FIXED = 0x10
 

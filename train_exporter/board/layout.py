@@ -11,7 +11,7 @@ import mmap
 import struct
 from typing import NamedTuple
 
-from train_exporter.board.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES
 
 MAX_PHASES = len(PHASES) + 16
 MAX_GROUPS = 64

@@ -15,11 +15,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from train_exporter.cli.checks.finding import PythonFailed, ask_python
-from train_exporter.cli.checks.interpreter import IMPORT_SECONDS
-from train_exporter.cli.main import CommandError
-from train_exporter.outputs.incident_file import load
-from train_exporter.outputs.text import show, verdict_text
+from train_exporter.cli.doctor.check import PythonFailed, ask_python
+from train_exporter.cli.doctor.interpreter import IMPORT_SECONDS
+from train_exporter.model.errors import CommandError
+from train_exporter.outputs.incidents.file import load
+from train_exporter.outputs.report.text import show, verdict_text
 from train_exporter.settings import PREFIX
 
 FAULTS = {
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _require_nccl() -> None:
     """Asks in a child, since a sick driver can hang the caller for good."""
-    question = "import json, torch, train_exporter.probes.trial as t; print(json.dumps(t.why_no_nccl(torch)))"
+    question = "import json, torch, train_exporter.rank.trial as t; print(json.dumps(t.why_no_nccl(torch)))"
     try:
         reason = json.loads(ask_python(["-c", question], IMPORT_SECONDS))
     except TimeoutError:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 
-from train_exporter.cli import gather
-from train_exporter.cli.finding import Finding
-from train_exporter.cli.main import CommandError
+from train_exporter.cluster import gather
+from train_exporter.cluster.merging import JobStatus
+from train_exporter.model.errors import CommandError
 from train_exporter.outputs.codec import FORMAT, encode
-from train_exporter.outputs.facts import coverage
-from train_exporter.outputs.incident_file import verdict_fields
-from train_exporter.outputs.text import report_text, show, verdict_text
-from train_exporter.terminal import printable
+from train_exporter.outputs.incidents.file import verdict_fields
+from train_exporter.outputs.report.facts import coverage
+from train_exporter.outputs.report.text import report_text, show, verdict_text
+from train_exporter.system.terminal import printable
 
 EXIT_STATUS = {"healthy": 0, "incident": 1, "unknown": 2}
 
@@ -33,14 +33,14 @@ def main(arguments: argparse.Namespace) -> int:
     return EXIT_STATUS[finding.status]
 
 
-def _as_text(finding: Finding) -> str:
+def _as_text(finding: JobStatus) -> str:
     snapshot, verdict = finding.snapshot, finding.shown_verdict
     body = report_text(snapshot, verdict) if verdict.is_incident else verdict_text(verdict)
     footer = [f"Job {snapshot.job}: {coverage(snapshot)}.", *finding.notes]
     return "\n".join([body, "", *map(printable, footer)])
 
 
-def _as_json(finding: Finding) -> str:
+def _as_json(finding: JobStatus) -> str:
     document = {
         "format": FORMAT,
         "status": finding.status,

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from train_exporter.terminal import printable
+from train_exporter.model.errors import CommandError
+from train_exporter.system.terminal import printable
 from train_exporter.version import __version__
 
 # Each has a module of its name, with `add_arguments(parser)` and `main(arguments) -> exit status`.
@@ -20,10 +21,6 @@ COMMANDS = {
     "doctor": "check this machine and say what to fix",
     "demo": "train a small model on 2 ranks, break one, and show the verdict",
 }
-
-
-class CommandError(Exception):
-    """Says what failed, on which input, and what to try. The exit status is 2."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,13 +6,13 @@ import argparse
 import os
 from contextlib import suppress
 
-from train_exporter.cli.main import CommandError
-from train_exporter.diagnosis.incident import Incident
-from train_exporter.outputs.facts import coverage, history
-from train_exporter.outputs.incident_file import IncidentFileError, load
-from train_exporter.outputs.page.document import incident_page
-from train_exporter.outputs.text import report_text, show
-from train_exporter.terminal import printable
+from train_exporter.model.errors import CommandError
+from train_exporter.model.incident import Incident
+from train_exporter.outputs.incidents.file import IncidentFileError, load
+from train_exporter.outputs.report.facts import coverage, history
+from train_exporter.outputs.report.page.document import incident_page
+from train_exporter.outputs.report.text import report_text, show
+from train_exporter.system.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Mapping
 
-from train_exporter.cli.main import CommandError
 from train_exporter.cli.supervisor import Supervisor
+from train_exporter.model.errors import CommandError
 from train_exporter.settings import (
     DECLARED,
     SWITCH,
@@ -19,7 +19,7 @@ from train_exporter.settings import (
     parse_setting,
     variable,
 )
-from train_exporter.terminal import warn
+from train_exporter.system.terminal import warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

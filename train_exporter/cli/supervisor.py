@@ -13,9 +13,9 @@ import sys
 import time
 from contextlib import suppress
 
-from train_exporter import sockets
-from train_exporter.cli.forwarding import with_forwarding
-from train_exporter.terminal import warn
+from train_exporter.launch.forwarding import with_forwarding
+from train_exporter.system import sockets
+from train_exporter.system.terminal import warn
 
 _FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),

@@ -11,14 +11,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from train_exporter.cli import gather
 from train_exporter.cli.diagnose import EXIT_STATUS
-from train_exporter.cli.finding import Finding
-from train_exporter.cli.main import CommandError
-from train_exporter.outputs.facts import coverage, culprits_first, moment
-from train_exporter.outputs.table import NUMERIC, rank_table
-from train_exporter.outputs.text import show, verdict_text
-from train_exporter.terminal import printable
+from train_exporter.cluster import gather
+from train_exporter.cluster.merging import JobStatus
+from train_exporter.model.errors import CommandError
+from train_exporter.outputs.report.facts import coverage, culprits_first, moment
+from train_exporter.outputs.report.table import NUMERIC, rank_table
+from train_exporter.outputs.report.text import show, verdict_text
+from train_exporter.system.terminal import printable
 
 _REFRESH_SECONDS = 2.0
 _STYLES = {"healthy": "bold green", "incident": "bold red", "unknown": "bold yellow"}
@@ -48,12 +48,12 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
 
 
-def _heading(finding: Finding) -> str:
+def _heading(finding: JobStatus) -> str:
     snapshot = finding.snapshot
     return printable(f"{snapshot.job}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}")
 
 
-def _plain(finding: Finding) -> str:
+def _plain(finding: JobStatus) -> str:
     headings, rows = rank_table(culprits_first(finding.snapshot, finding.verdict), finding.verdict)
     cells = [[printable(cell) or "-" for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -66,7 +66,7 @@ def _plain(finding: Finding) -> str:
     )
 
 
-def _screen(console: Console, finding: Finding, trouble: str | None) -> RenderableType:
+def _screen(console: Console, finding: JobStatus, trouble: str | None) -> RenderableType:
     """Users' text goes in as Text, never as a string that rich would read as markup."""
     headline, _, details = verdict_text(finding.shown_verdict).partition("\n")
     above = [Text(printable(f"No longer live: {trouble}"), "reverse")] if trouble else []

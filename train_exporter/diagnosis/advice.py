@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.where import awaited_worker, worker_frame
-from train_exporter.snapshot import Rank
+from train_exporter.model.snapshot import Rank
 
 _BY_CAUSE = {
     "dead": "Look in the kernel's log on that host (dmesg) for an OOM kill or a crash, then restart the job.",

@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from train_exporter.diagnosis.advice import WITHIN_ONE_HOST
+from train_exporter.diagnosis.cycles import fewest_strays
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import Side, WaitGraph
 from train_exporter.diagnosis.roots import stall_of
-from train_exporter.diagnosis.strays import fewest_strays
 from train_exporter.diagnosis.waits import Wait, blocked_elsewhere
 from train_exporter.diagnosis.where import user_frame, where_stopped
-from train_exporter.diagnosis.wording import name_hosts, name_ranks
+from train_exporter.model.wording import name_hosts, name_ranks
 
 _SETTLED_SECONDS = 2.0  # a rank that has only just arrived may be about to complete the op
 _MOST_LINK_NOTES = 2

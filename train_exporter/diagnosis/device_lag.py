@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean, median_low
 from typing import NamedTuple
 
-from train_exporter.snapshot import DeviceTime, Rank
+from train_exporter.model.snapshot import DeviceTime, Rank
 
 _LEAST_WORK_SHARE = 0.01  # a ratio to anything less is noise
 _LEAST_MESSAGES_PER_STEP = 0.1  # to or from a neighbour in a pipeline
@@ -54,8 +54,12 @@ def mean(thirds: Sequence[Lag]) -> Lag:
 
 
 def _timed_thirds(rank: Rank) -> list[DeviceTime]:
-    times = [third.device for third in rank.thirds if third.device and third.device.steps and third.device.seconds > 0]
-    return times if len(times) == len(rank.thirds) else []
+    times = [
+        third.device
+        for third in rank.recent_intervals
+        if third.device and third.device.steps and third.device.seconds > 0
+    ]
+    return times if len(times) == len(rank.recent_intervals) else []
 
 
 def _neighbours(rank: Rank) -> set[int]:

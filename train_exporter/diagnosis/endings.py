@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
-from train_exporter.diagnosis.wording import capitalised, name_ranks
-from train_exporter.snapshot import Rank
+from train_exporter.model.snapshot import Rank
+from train_exporter.model.wording import capitalised, name_ranks
 
 TERMINATED = (-1, -2, -15, 129, 130, 143)  # by SIGHUP, SIGINT or SIGTERM, directly or as a shell reports it
 _ABORTED = -6

@@ -11,10 +11,10 @@ from train_exporter.diagnosis.advice import advice_for
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.slowness import advice_for_healthy
-from train_exporter.diagnosis.verdict import Suspect, Verdict, Waiters
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread, where_stopped, worker_frame
-from train_exporter.diagnosis.wording import BLOCKERS, capitalised, duration, name_hosts, name_ranks, place
-from train_exporter.snapshot import Frame, Node, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Frame, Node, Process, Rank, Snapshot, Thread
+from train_exporter.model.verdict import Suspect, Verdict, Waiters
+from train_exporter.model.wording import BLOCKERS, capitalised, duration, name_hosts, name_ranks, place
 
 _MOST_WAITER_LINES = 3
 _DEVICE_ERROR = re.compile(r"\b(CUDA( driver)?|NCCL|HIP) error\b")

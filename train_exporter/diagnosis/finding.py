@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from train_exporter.diagnosis.verdict import Cause, Kind
-from train_exporter.snapshot import Frame
+from train_exporter.model.snapshot import Frame
+from train_exporter.model.verdict import Cause, Kind
 
 
 @dataclass(frozen=True, slots=True)

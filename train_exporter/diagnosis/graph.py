@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from train_exporter.diagnosis.positions import GroupKey, Positions
 from train_exporter.diagnosis.waits import Wait, is_doubtful, kernel_never_ends, may_wait_unseen, wait_of
-from train_exporter.snapshot import Snapshot
+from train_exporter.model.snapshot import Snapshot
 
 
 @dataclass(eq=False, slots=True)

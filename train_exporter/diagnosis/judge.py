@@ -7,8 +7,8 @@ from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.slowness import slow_job
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.snapshot import Snapshot
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
 
 
 def diagnose(snapshot: Snapshot) -> Verdict:

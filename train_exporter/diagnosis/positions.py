@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from train_exporter.snapshot import Group, Rank
+from train_exporter.model.snapshot import Group, Rank
 
 P2P = ("send", "recv")
 # A board holds this many, so a list of this length may have been cut short.

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from train_exporter.diagnosis.endings import is_victim
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
-from train_exporter.diagnosis.verdict import Cause
 from train_exporter.diagnosis.waits import collectives_over
-from train_exporter.diagnosis.wording import name_ranks
-from train_exporter.snapshot import Rank
+from train_exporter.model.snapshot import Rank
+from train_exporter.model.verdict import Cause
+from train_exporter.model.wording import name_ranks
 
 _GRAVEST_FIRST: tuple[Cause, ...] = ("gpu", "frozen", "rendezvous", "dataloader", "checkpoint", "user_code")
 # Ranks that stop in the same step reach their limits a moment apart, and belong in one verdict.
@@ -35,7 +35,7 @@ def cause_of(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True) -> C
         if rank.rank in expected:
             return "rendezvous"
         phase = rank.phase
-        if not stalled and rank.thirds and (lately := rank.thirds[-1].phase_seconds):
+        if not stalled and rank.recent_intervals and (lately := rank.recent_intervals[-1].phase_seconds):
             phase = max(lately, key=lately.__getitem__)  # a rank that moves is in another phase at each look
         return "dataloader" if phase == "input" else "checkpoint" if phase == "checkpoint" else "user_code"
 

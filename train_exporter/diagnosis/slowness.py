@@ -10,10 +10,10 @@ from train_exporter.diagnosis import device_lag
 from train_exporter.diagnosis.advice import SLOW_DEVICE
 from train_exporter.diagnosis.device_lag import Lag
 from train_exporter.diagnosis.finding import Finding
-from train_exporter.diagnosis.verdict import Cause
 from train_exporter.diagnosis.where import where_time_goes
-from train_exporter.diagnosis.wording import rank_ranges
-from train_exporter.snapshot import Interval, Node, Rank, Snapshot
+from train_exporter.model.snapshot import Interval, Node, Rank, Snapshot
+from train_exporter.model.verdict import Cause
+from train_exporter.model.wording import rank_ranges
 
 SLOW_SHARE = 0.3  # of step time, in each third of the window
 _NOTABLE_SHARE = 0.1
@@ -29,12 +29,15 @@ def _phase(name: str) -> Share:
 
 
 def _mean(rank: Rank, share: Share) -> float:
-    return fmean(map(share, rank.thirds))
+    return fmean(map(share, rank.recent_intervals))
 
 
 def _stepping(snapshot: Snapshot) -> list[Rank]:
     ranks = [rank for rank in snapshot.ranks if rank.live]
-    steady = all(len(rank.thirds) == 3 and all(t.steps and t.seconds > 0 for t in rank.thirds) for rank in ranks)
+    steady = all(
+        len(rank.recent_intervals) == 3 and all(t.steps and t.seconds > 0 for t in rank.recent_intervals)
+        for rank in ranks
+    )
     return ranks if steady else []
 
 
@@ -75,7 +78,7 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
         "slow",
         cause,
         [rank.rank for rank in culprits],
-        sum(third.seconds for third in first.thirds),
+        sum(third.seconds for third in first.recent_intervals),
         notes=notes,
         cost_ratio=costs[first.rank],
         places=places,
@@ -101,7 +104,7 @@ def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
         waiting = lambda third: 1 - _phase("input")(third)  # noqa: E731
     else:
         return {}
-    shares = {rank.rank: [waiting(third) for third in rank.thirds] for rank in ranks}
+    shares = {rank.rank: [waiting(third) for third in rank.recent_intervals] for rank in ranks}
     usual = [sorted(column)[len(ranks) * 3 // 4] for column in zip(*shares.values(), strict=True)]
     gaps = {rank: [high - share for high, share in zip(usual, own, strict=True)] for rank, own in shares.items()}
     laggards = {rank: fmean(gap) for rank, gap in gaps.items() if min(gap) >= SLOW_SHARE}
@@ -110,17 +113,19 @@ def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
 
 def _starvation(rank: Rank, node: Node | None, suspect: bool) -> float:
     """The share of time that it loses to pinning or a quota. A machine that is simply busy is neither."""
-    throttled = [third.quota_throttled_seconds / third.seconds for third in rank.thirds]
+    throttled = [third.quota_throttled_seconds / third.seconds for third in rank.recent_intervals]
     if min(throttled) >= SLOW_SHARE:
         return min(fmean(throttled), 0.99)
     if node is None or not node.cores:
         return 0.0
-    waits_for_input = min(map(_phase("input"), rank.thirds)) >= SLOW_SHARE
+    waits_for_input = min(map(_phase("input"), rank.recent_intervals)) >= SLOW_SHARE
     if waits_for_input and 0 < len(_worker_cores(rank)) < node.cores:
-        queued = all(third.worker_run_queue_seconds >= 0.8 * third.worker_cpu_seconds > 0 for third in rank.thirds)
+        queued = all(
+            third.worker_run_queue_seconds >= 0.8 * third.worker_cpu_seconds > 0 for third in rank.recent_intervals
+        )
         return _mean(rank, _phase("input")) if queued else 0.0
     if suspect and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
-        queued_shares = [third.run_queue_seconds / third.seconds for third in rank.thirds]
+        queued_shares = [third.run_queue_seconds / third.seconds for third in rank.recent_intervals]
         return fmean(queued_shares) if min(queued_shares) >= SLOW_SHARE else 0.0
     return 0.0
 
@@ -136,7 +141,7 @@ def _describe_device(rank: Rank, lag: Lag | None) -> Iterator[str]:
     if (gpu := rank.gpu) is None:
         return
     reasons = [reason for reason in gpu.throttle_reasons or () if reason != "gpu_idle"]
-    if reasons or any(third.gpu_slowdown_seconds for third in rank.thirds):
+    if reasons or any(third.gpu_slowdown_seconds for third in rank.recent_intervals):
         yield f"Its GPU {gpu.uuid} is slowed down: {', '.join(reasons or ['heat or hardware'])}."
     elif gpu.throttle_reasons is not None:
         yield f"Its GPU {gpu.uuid} reports no throttling."
@@ -153,7 +158,7 @@ def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
     shares = {
         "waiting for batches": _mean(rank, _phase("input")),
         "in garbage collection": _mean(rank, lambda third: third.gc_seconds / third.seconds),
-        f"in {sum(third.compiles for third in rank.thirds)} recompilations": _mean(rank, _phase("compile")),
+        f"in {sum(third.compiles for third in rank.recent_intervals)} recompilations": _mean(rank, _phase("compile")),
         "in checkpoints": _mean(rank, _phase("checkpoint")),
     }
     if notable := [f"{share:.0%} {what}" for what, share in shares.items() if share >= _NOTABLE_SHARE]:
@@ -164,8 +169,8 @@ def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
 
 def _pause_pattern(rank: Rank) -> str:
     """Workers that are all too slow finish together, so the loop runs through their batches and then waits."""
-    workers, pauses = len(rank.workers), sum(third.slow_batches for third in rank.thirds)
-    batches = sum(third.batches for third in rank.thirds)
+    workers, pauses = len(rank.workers), sum(third.slow_batches for third in rank.recent_intervals)
+    batches = sum(third.batches for third in rank.recent_intervals)
     if workers > 1 and pauses > 2 and 0.75 * workers <= batches / pauses <= 1.25 * workers:
         return f"The loop pauses once every {workers} batches, which is its num_workers: the workers cannot keep up."
     return ""
@@ -192,7 +197,7 @@ def _shared_loss(ranks: Sequence[Rank]) -> str:
         (lambda third: third.gc_seconds / third.seconds, "in garbage collection", "Try gc.freeze() after set-up."),
     )
     for share, what, remedy in losses:
-        if all(share(third) >= SLOW_SHARE for rank in ranks for third in rank.thirds):
+        if all(share(third) >= SLOW_SHARE for rank in ranks for third in rank.recent_intervals):
             loss = f"Every rank spends about {fmean(_mean(rank, share) for rank in ranks):.0%} of its time {what}."
             return " ".join(filter(None, (loss, _pause_pattern(ranks[0]), remedy)))
     return ""

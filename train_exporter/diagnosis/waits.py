@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from train_exporter.diagnosis.positions import P2P, Answer, Positions
 from train_exporter.diagnosis.where import training_thread
-from train_exporter.snapshot import Frame, Group, PendingOp, Rank
+from train_exporter.model.snapshot import Frame, Group, PendingOp, Rank
 
 _ELSEWHERE = ("lock", "pipe", "socket", "disk", "file_lock", "child", "terminal")
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 
-from train_exporter.snapshot import Frame, Hotspot, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Frame, Hotspot, Process, Rank, Snapshot, Thread
 
 _USER, _LIBRARY, _RUNTIME = range(3)
 _RUNTIME_FILE = re.compile(

@@ -13,7 +13,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from train_exporter.snapshot import Group, Histogram, Rank, Snapshot
+from train_exporter.model.snapshot import Group, Histogram, Rank, Snapshot
 
 FORMAT = 1
 MOST_RANKS = 1 << 20
@@ -97,12 +97,18 @@ def _encoder(hint: Any) -> Convert:
     if is_dataclass(hint):
         hints = get_type_hints(hint)
         plan = [
-            (f.name, _encoder(hints[f.name]), f.default is None, f.default == () or f.default_factory is dict)
+            (
+                f.name,
+                f.metadata.get("stored_as", f.name),
+                _encoder(hints[f.name]),
+                f.default is None,
+                f.default == () or f.default_factory is dict,
+            )
             for f in fields(hint)
         ]
         return lambda record: {
-            name: convert(value)
-            for name, convert, unknown_by_default, empty_by_default in plan
+            key: convert(value)
+            for name, key, convert, unknown_by_default, empty_by_default in plan
             if not (
                 ((value := getattr(record, name)) is None and unknown_by_default) or (empty_by_default and not value)
             )
@@ -207,7 +213,7 @@ def _mapping(item: Convert) -> Convert:
 
 def _record(kind: Any) -> Convert:
     hints = get_type_hints(kind)
-    converters = {f.name: _decoder(hints[f.name]) for f in fields(kind)}
+    converters = {f.metadata.get("stored_as", f.name): (f.name, _decoder(hints[f.name])) for f in fields(kind)}
     required = [f.name for f in fields(kind) if f.default is MISSING and f.default_factory is MISSING]
     check = _CHECKS.get(kind)
 
@@ -218,7 +224,7 @@ def _record(kind: Any) -> Convert:
         try:
             for name, value in values.items():
                 if name in converters:
-                    known[name] = converters[name](value)
+                    known[converters[name][0]] = converters[name][1](value)
             for name in required:
                 if name not in known:
                     raise FormatError("is missing")

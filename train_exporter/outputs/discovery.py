@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from train_exporter.outputs.files import slug, write_atomically
-from train_exporter.outputs.outbox import DeliveryError, Outbox
+from train_exporter.system.files import slug, write_atomically
+from train_exporter.system.retry_queue import DeliveryError, RetryQueue
 
 if TYPE_CHECKING:
-    from train_exporter.watcher.health import Health
+    from train_exporter.system.health import Health
 
 _JOB_LABEL = "__meta_train_job"  # not `train_job`: Prometheus would rename the series' own label to make room
 
@@ -25,16 +25,16 @@ _JOB_LABEL = "__meta_train_job"  # not `train_job`: Prometheus would rename the 
 class DiscoveryEntry:
     def __init__(self, directory: str | Path, health: Health) -> None:
         self._directory = Path(directory)
-        self._outbox = Outbox("discovery", health)
+        self._queue = RetryQueue("discovery", health)
         self._path: Path | None = None
 
     def publish(self, job: str, host: str, port: int, tls: bool) -> None:
         """Never blocks. `host` is how Prometheus reaches us; one that means all interfaces gives this host's name."""
-        self._outbox.put("entry", lambda: self._write(job, host, port, tls))
+        self._queue.put("entry", lambda: self._write(job, host, port, tls))
 
     def withdraw(self, seconds: float) -> bool:
-        self._outbox.put("entry", self._remove)
-        return self._outbox.flush(seconds)
+        self._queue.put("entry", self._remove)
+        return self._queue.flush(seconds)
 
     def _write(self, job: str, host: str, port: int, tls: bool) -> None:
         host = socket.gethostname() if host in ("", "0.0.0.0", "::") else host

@@ -17,11 +17,11 @@ _IMPORTED_ON_FIRST_USE = (
     "importlib.metadata",
     "train_exporter.outputs.discovery",
     "train_exporter.outputs.metrics.exposition",
-    "train_exporter.outputs.notify",
-    "train_exporter.outputs.page.document",
-    "train_exporter.outputs.urls",
-    "train_exporter.watcher.gpu_watch",
-    "train_exporter.watcher.nvml",
+    "train_exporter.outputs.incidents.notify",
+    "train_exporter.outputs.report.page.document",
+    "train_exporter.system.urls",
+    "train_exporter.sources.gpu.watch",
+    "train_exporter.sources.gpu.nvml",
 )
 
 

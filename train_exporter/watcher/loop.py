@@ -11,14 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from train_exporter import sockets
 from train_exporter.board import layout
-from train_exporter.launch import Launch
+from train_exporter.launch.identity import Launch
 from train_exporter.settings import Settings
-from train_exporter.terminal import printable
-from train_exporter.watcher import exits
+from train_exporter.system import exits, sockets
+from train_exporter.system.terminal import printable
 from train_exporter.watcher.console import Console
-from train_exporter.watcher.member import Member
+from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.ports import PORT_REQUEST
 from train_exporter.watcher.session import Session
 

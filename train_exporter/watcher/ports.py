@@ -10,10 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from train_exporter import sockets
-from train_exporter.launch import Launch
+from train_exporter.launch.identity import Launch
 from train_exporter.settings import DEFAULT_PORT, Settings, parse_address
-from train_exporter.watcher.health import Health
+from train_exporter.system import sockets
+from train_exporter.system.health import Health
 
 PORT_REQUEST = b"port"  # sent back if it is granted
 _PORTS_TRIED = 200

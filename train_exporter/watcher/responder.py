@@ -5,22 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from train_exporter.diagnosis.incident import Incident, Outcome
-from train_exporter.diagnosis.tracking import Tracker, story
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.diagnosis.wording import duration
-from train_exporter.outputs.incident_file import IncidentStore
-from train_exporter.outputs.text import verdict_text
+from train_exporter.model.incident import Incident, Outcome
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.wording import duration
+from train_exporter.outputs.incidents.file import IncidentStore
+from train_exporter.outputs.report.text import verdict_text
 from train_exporter.settings import Settings
-from train_exporter.snapshot import Snapshot
-from train_exporter.terminal import printable
+from train_exporter.system.health import Health
+from train_exporter.system.terminal import printable
+from train_exporter.tracking.incidents import Tracker, story
 from train_exporter.watcher.abort import abort
 from train_exporter.watcher.console import Console
-from train_exporter.watcher.health import Health
-from train_exporter.watcher.job import LocalJob
+from train_exporter.watcher.job.local_job import LocalJob
 
 if TYPE_CHECKING:
-    from train_exporter.outputs.notify import Notifier
+    from train_exporter.outputs.incidents.notify import Notifier
 
 _RESAVE_SECONDS = 60.0
 _SAVE_BEFORE_ABORT_SECONDS = 10.0
@@ -33,7 +33,7 @@ class Responder:
         self._store = IncidentStore(settings.incident_dir, health)
         self._notifier: Notifier | None = None
         if settings.notify:
-            from train_exporter.outputs.notify import Notifier
+            from train_exporter.outputs.incidents.notify import Notifier
 
             self._notifier = Notifier(settings.notify, health)
         self._saved: tuple[object, ...] = ()

@@ -8,21 +8,21 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from train_exporter import sockets
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.diagnosis.losses import communication_ratio
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.launch import Launch, digest
-from train_exporter.outputs.closing import closing_lines
-from train_exporter.outputs.otel.start import start_otlp
-from train_exporter.outputs.server import Endpoint, SecurityError
+from train_exporter.launch.identity import Launch, digest
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.outputs.http.endpoint import Endpoint, SecurityError
+from train_exporter.outputs.otlp.start import start_otlp
+from train_exporter.outputs.report.closing import closing_lines
 from train_exporter.settings import DEFAULT_PORT, Settings
-from train_exporter.snapshot import Snapshot
-from train_exporter.terminal import printable
+from train_exporter.system import sockets
+from train_exporter.system.health import Health
+from train_exporter.system.terminal import printable
+from train_exporter.tracking.time_split import communication_ratio
 from train_exporter.watcher.console import Console
-from train_exporter.watcher.health import Health
-from train_exporter.watcher.job import LocalJob
-from train_exporter.watcher.member import Member
+from train_exporter.watcher.job.local_job import LocalJob
+from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.ports import Port
 from train_exporter.watcher.responder import Responder
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.metrics import collectives, goodput, gpus, health, incidents, processes, training, watcher
 from train_exporter.outputs.metrics.model import Buckets, Metric, Point, Rows, View
-from train_exporter.snapshot import Snapshot
-from train_exporter.terminal import printable
+from train_exporter.system.terminal import printable
 
 SECTIONS = {
     "Training": training.METRICS,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from train_exporter.model.snapshot import Rank
 from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows, rank_value
-from train_exporter.snapshot import Rank
 
 BOUNDS = (0.01, 0.1, 1.0)
 # What the other metrics leave of a rank's 120 series. The GPU's clock has counters of its own, so it leaves fewer.

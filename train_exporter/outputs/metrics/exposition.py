@@ -8,10 +8,10 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector, CollectorRegistry
 
-from train_exporter.diagnosis.verdict import Verdict
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.metrics.catalog import collect
 from train_exporter.outputs.metrics.model import Buckets, Metric, Point
-from train_exporter.snapshot import Snapshot
 
 
 def render(snapshot: Snapshot, verdict: Verdict, compact: str = "auto", accept: str = "") -> tuple[bytes, str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from train_exporter.model.snapshot import Gpu, Rank
 from train_exporter.outputs.metrics.model import Metric, Rows, Type, View, rank_rows
-from train_exporter.snapshot import Gpu, Rank
 
 REASONS = (
     "gpu_idle",

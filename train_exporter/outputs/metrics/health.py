@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from train_exporter.model.snapshot import Rank
 from train_exporter.outputs.metrics.model import Rows, View, rank_rows, watcher_rows
-from train_exporter.snapshot import Rank
 from train_exporter.version import __version__
 
 

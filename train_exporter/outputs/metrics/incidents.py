@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.diagnosis.wording import place
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.wording import place
 from train_exporter.outputs.metrics.model import Metric, Rows, View, watcher_rows
 
 MOST_CULPRITS = 8

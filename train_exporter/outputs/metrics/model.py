@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from train_exporter.board.vocabulary import BUCKET_BOUNDS
-from train_exporter.diagnosis.verdict import Verdict
-from train_exporter.snapshot import Histogram, Rank, Snapshot
+from train_exporter.model.snapshot import Histogram, Rank, Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
 Type = Literal["gauge", "counter", "histogram"]
 Compact = Literal["no", "yes", "reduced"]  # whether compact mode keeps a metric; "reduced" is up to its reader

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from train_exporter.model.snapshot import Node, Process, Rank
 from train_exporter.outputs.metrics.model import Metric, Rows, Type, View, rank_rows
-from train_exporter.snapshot import Node, Process, Rank
 
 
 def _roles(rank: Rank) -> Iterator[tuple[str, Sequence[Process]]]:

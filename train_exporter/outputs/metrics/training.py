@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from train_exporter.board.vocabulary import PHASES
+from train_exporter.model.snapshot import Rank
+from train_exporter.model.vocabulary import PHASES
 from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows, rank_value
-from train_exporter.snapshot import Rank
 
 STEP_BOUNDS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 LOADER_BOUNDS = (0.001, 0.01, 0.1, 1.0)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from train_exporter.diagnosis.wording import rank_ranges
+from train_exporter.model.snapshot import Rank
+from train_exporter.model.wording import rank_ranges
 from train_exporter.outputs.metrics.collectives import LONG_WAIT_SECONDS
 from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
 from train_exporter.outputs.metrics.training import running_step_age
-from train_exporter.snapshot import Rank
 
 STATUSES = ("moving", "overdue", "stalled", "finished", "cancelled", "failed", "victim")
 

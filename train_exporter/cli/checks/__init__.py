@@ -1,1 +1,0 @@
-"""The checks of `train-exporter doctor`. Each yields findings, and changes nothing on the machine."""

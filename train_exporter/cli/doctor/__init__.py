@@ -1,0 +1,5 @@
+"""`train-exporter doctor` and its checks, none of which changes the machine."""
+
+from train_exporter.cli.doctor.command import add_arguments, main
+
+__all__ = ["add_arguments", "main"]

@@ -1,0 +1,74 @@
+"""`train-exporter doctor`: checks this machine, and says what to fix. Exits 1 for a problem, never for a warning."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from train_exporter import settings as declared
+from train_exporter.cli.doctor import gpus, interpreter, machine, setup
+from train_exporter.cli.doctor.check import CheckResult
+from train_exporter.model.errors import CommandError
+from train_exporter.sources.process.node import NodeReader
+from train_exporter.system.terminal import printable
+
+Check = Callable[[], Iterable[CheckResult]]
+
+_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+_LEVEL_WIDTH, _SUBJECT_WIDTH = 9, 15
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Run it where the job runs: in the same container or allocation, with the same TRAIN_EXPORTER_* variables. "
+        "The exit status is 1 if there is a problem, and 0 if there are only warnings."
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise CommandError("jobs can be watched only on Linux; run doctor on the machine that trains")
+    console = Console(soft_wrap=True)
+    levels: Counter[str] = Counter()
+    for subject, check in _checks():
+        for finding in _findings(check):
+            levels[finding.level] += 1
+            level = (finding.level.ljust(_LEVEL_WIDTH), _STYLES[finding.level])
+            console.print(Text.assemble(level, subject.ljust(_SUBJECT_WIDTH), printable(finding.text)))
+            if finding.remedy:
+                console.print(Text(" " * (_LEVEL_WIDTH + _SUBJECT_WIDTH) + printable(finding.remedy)))
+    counts = [f"{levels[kind]} {kind}{'s' * (levels[kind] > 1)}" for kind in ("problem", "warning") if levels[kind]]
+    console.print(Text(f"\n{' and '.join(counts) or 'Nothing to fix'}."))
+    return 1 if levels["problem"] else 0
+
+
+def _checks() -> Iterator[tuple[str, Check]]:
+    settings, _ = declared.load(os.environ, {})
+    node = NodeReader(socket.gethostname()).read()
+    yield "attach", interpreter.attach
+    yield "files", interpreter.shipped_files
+    yield "settings", lambda: setup.variables(os.environ)
+    yield "port", lambda: setup.port(settings)
+    yield "incident_dir", lambda: setup.folder("incident_dir", settings.incident_dir)
+    if discovery_dir := settings.discovery_dir:
+        yield "discovery_dir", lambda: setup.folder("discovery_dir", discovery_dir)
+    yield "stacks", machine.ptrace
+    yield "cores", lambda: machine.cores(node, os.sched_getaffinity(0))
+    yield "/dev/shm", lambda: machine.shared_memory(node)
+    yield "GPUs", gpus.gpus
+    yield "torch", interpreter.torch
+
+
+def _findings(check: Check) -> Iterator[CheckResult]:
+    """A check that breaks costs no other."""
+    try:
+        yield from check()
+    except Exception as error:
+        yield CheckResult("warning", f"could not be checked ({type(error).__name__}: {error})")

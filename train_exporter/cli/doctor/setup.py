@@ -1,0 +1,78 @@
+"""Whether the settings in the environment are valid, and the port and folders that they name can be had."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from train_exporter import settings as declared
+from train_exporter.cli.doctor.check import CheckResult
+from train_exporter.outputs.http.endpoint import SecurityError, check_security
+from train_exporter.settings import DEFAULT_PORT, SWITCH, Settings
+from train_exporter.system.deadline import within
+
+FOLDER_SECONDS = 10
+
+
+def variables(environ: Mapping[str, str]) -> Iterator[CheckResult]:
+    settings, problems = declared.load(environ, {})
+    try:
+        declared.parse_switch(declared.unquoted(environ.get(SWITCH, "")))
+    except ValueError:
+        problems.append(f"{SWITCH} is {environ[SWITCH]!r}, but must be 1 or 0")
+    findings = [CheckResult("problem", problem, "Correct or unset it") for problem in problems]
+    findings += [CheckResult("warning", line, "Correct or unset it") for line in declared.misspelt_variables(environ)]
+    try:
+        check_security(settings)
+    except SecurityError as error:
+        findings.append(CheckResult("problem", str(error), "Until that is corrected, a job trains but serves nothing"))
+    # Names only: a notify URL is a secret, and this output gets pasted into tickets.
+    given = [name for name in map(declared.variable, declared.DECLARED) if environ.get(name)]
+    yield from findings or [CheckResult("ok", f"valid: {', '.join(given)}" if given else "all at their defaults")]
+
+
+def port(settings: Settings) -> Iterator[CheckResult]:
+    host, number = declared.parse_address(settings.listen) if settings.listen else (None, None)
+    host = "127.0.0.1" if host is None else host
+    place = f"port {number or DEFAULT_PORT} on {host or 'all interfaces'}"
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, number or DEFAULT_PORT), family=family).close()
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            reason = (error.strerror or str(error)).partition(" (while")[0]
+            remedy = "Set `listen` to an address of this machine and a port above 1023"
+            yield CheckResult("problem", f"{place} cannot be used: {reason}", remedy)
+        elif number:
+            remedy = "Unless it is held by the job that you mean to watch, choose another with `listen`"
+            yield CheckResult("problem", f"{place} is taken, and a port that was set never moves", remedy)
+        else:
+            remedy = "Set `discovery_dir` so that Prometheus finds it, or choose a port with `listen`"
+            yield CheckResult("warning", f"{place} is taken, perhaps by a job; the next job will use another", remedy)
+    else:
+        yield CheckResult("ok", f"{place} is free")
+
+
+def folder(setting: str, path: str) -> Iterator[CheckResult]:
+    remedy = f"Set `{setting}` to a folder that the job may write to"
+    try:
+        exists = within(FOLDER_SECONDS, path, lambda: _try_writing(path))
+    except TimeoutError:
+        yield CheckResult("problem", f"the file system of {path} gave no answer in {FOLDER_SECONDS} s", remedy)
+    except OSError as error:
+        yield CheckResult("problem", f"{path} cannot be written: {error.strerror}", remedy)
+    else:
+        yield CheckResult("ok", f"{path} {'is writable' if exists else 'can be made on first use'}")
+
+
+def _try_writing(path: str) -> bool:
+    """In the folder, or in its nearest ancestor that exists. Tells which it was."""
+    nearest = path
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+        file.write(bytes(4096))
+    return nearest == path

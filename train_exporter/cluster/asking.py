@@ -1,0 +1,169 @@
+"""Asks many nodes for their snapshots at once, with one deadline."""
+
+from __future__ import annotations
+
+import http.client
+import queue
+import resource
+import ssl
+import threading
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cache
+
+from train_exporter.cluster.targets import Target
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.outputs.codec import FormatError, decode, parse_document
+from train_exporter.outputs.http.access import SecurityError, check_pem, read_token
+from train_exporter.outputs.http.connection import HTTPS_ONLY
+from train_exporter.system.urls import network_problem
+
+_MOST_BYTES = 32 << 20
+_MOST_THREADS = 2048
+
+
+@dataclass(frozen=True)
+class Answer:
+    target: Target
+    snapshot: Snapshot | None = None
+    withheld: bool = False
+    problem: str = ""
+    silent: bool = False  # it said nothing at all, which is evidence; a refusal or a foreign answer is not
+
+
+class _RefusedError(Exception):
+    pass
+
+
+class Client:
+    """Raises SecurityError if the token or the certificate cannot be read."""
+
+    def __init__(self, token_file: str | None, certificate: str | None) -> None:
+        self._token = read_token(token_file) if token_file else None
+        self._certificate = certificate
+        self._context = cache(self._new_context)
+        if certificate:
+            check_pem("tls_cert", certificate)
+            self._context(True)
+
+    def _new_context(self, verify: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if not verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        elif self._certificate:
+            try:
+                context.load_verify_locations(self._certificate)
+            except OSError:
+                raise SecurityError(f"tls_cert {self._certificate} holds no usable certificate") from None
+            context.verify_flags |= (
+                ssl.VERIFY_X509_PARTIAL_CHAIN
+            )  # so the nodes' own certificate will do, without its CA
+        else:
+            context.load_default_certs()
+        return context
+
+    def ask(self, targets: Sequence[Target], seconds: float) -> list[Answer]:
+        """In the order of `targets`. The threads are daemons, since a name lookup cannot be interrupted."""
+        deadline = time.monotonic() + seconds
+        unasked = list(reversed(targets))
+        arrived: queue.SimpleQueue[tuple[Target, bytes | Answer]] = queue.SimpleQueue()
+
+        def work() -> None:
+            with suppress(IndexError):
+                while time.monotonic() < deadline:
+                    target = unasked.pop()
+                    arrived.put((target, self._fetch(target, deadline)))
+
+        with suppress(RuntimeError):  # out of threads: those we have share the work
+            for _ in range(min(len(targets), _room_for_sockets())):
+                if unasked:
+                    threading.Thread(target=work, daemon=True).start()
+        results: dict[Target, bytes | Answer] = {}
+        with suppress(queue.Empty):
+            while len(results) < len(targets):
+                target, result = arrived.get(timeout=max(deadline - time.monotonic(), 0))
+                results[target] = result
+        results |= {target: Answer(target, problem="there was no time to ask it") for target in list(unasked)}
+        # Decoding comes last, so that it takes none of the nodes' time.
+        return [_decoded(target, results.pop(target, None)) for target in targets]
+
+    def _fetch(self, target: Target, deadline: float) -> bytes | Answer:
+        try:
+            return self._snapshot(target, deadline)
+        except _RefusedError as error:
+            return Answer(target, problem=str(error))
+        except ssl.SSLCertVerificationError as error:
+            return Answer(
+                target, problem=f"{network_problem(error).rstrip('.')}; give its certificate or CA as --tls-cert"
+            )
+        except ssl.SSLError:
+            return Answer(target, problem="it does not speak HTTPS; write http:// before its name")
+        except OSError as error:
+            return Answer(target, problem=network_problem(error), silent=True)
+        except (http.client.HTTPException, zlib.error, ValueError):
+            return Answer(target, problem="its answer was cut short, or was not HTTP")
+
+    def _snapshot(self, target: Target, deadline: float) -> bytes:
+        """The token is sent only once it is asked for, and so never in clear to a node that serves HTTPS."""
+        secure = target.scheme == "https" or (
+            target.scheme is None and bool(self._certificate) and not target.discovered
+        )
+        status, body = self._get(target, secure, None, deadline)
+        if status == 400 and body.startswith(HTTPS_ONLY.encode()) and not secure:
+            secure = True
+            status, body = self._get(target, secure, None, deadline)
+        if status == 401 and self._token and not target.discovered:
+            status, body = self._get(target, secure, self._token, deadline)
+        if status == 401:
+            raise _RefusedError("it refused the token" if self._token else "it needs its token; give --token-file")
+        if status != 200:
+            raise _RefusedError(f"it answered HTTP {status}; is that the exporter's port?")
+        return body
+
+    def _get(self, target: Target, secure: bool, token: str | None, deadline: float) -> tuple[int, bytes]:
+        seconds = max(deadline - time.monotonic(), 0.01)
+        if secure:
+            # A watcher of our own on this machine is reached by an address that its certificate need not name.
+            context = self._context(not target.discovered)
+            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                target.host, target.port, timeout=seconds, context=context
+            )
+        else:
+            connection = http.client.HTTPConnection(target.host, target.port, timeout=seconds)
+        headers = {"Accept-Encoding": "gzip"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        with closing(connection):
+            connection.request("GET", "/snapshot", headers=headers)
+            with connection.getresponse() as response:
+                body = bytearray()
+                while len(body) <= _MOST_BYTES and (chunk := response.read1(1 << 16)):
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    body += chunk
+        zipped = response.getheader("Content-Encoding") == "gzip"
+        data = zlib.decompressobj(31).decompress(body, _MOST_BYTES + 1) if zipped else bytes(body)
+        if len(data) > _MOST_BYTES:
+            raise _RefusedError(f"its answer is larger than {_MOST_BYTES >> 20} MiB")
+        return response.status, data
+
+
+def _room_for_sockets() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(2 * _MOST_THREADS, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted, hard))
+    return max(1, min(_MOST_THREADS, soft // 2))
+
+
+def _decoded(target: Target, result: bytes | Answer | None) -> Answer:
+    if result is None:
+        return Answer(target, problem="no answer in time", silent=True)
+    if isinstance(result, Answer):
+        return result
+    try:
+        document = parse_document(result)
+        return Answer(target, decode(Snapshot, document.get("snapshot"), "snapshot"), bool(document.get("withheld")))
+    except FormatError as error:
+        return Answer(target, problem=f"its answer is not a snapshot: {error}")

@@ -1,0 +1,114 @@
+"""What `diagnose` and `top` share: their flags, and finding and asking one job's nodes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Collection
+
+from train_exporter.cluster.asking import Client
+from train_exporter.cluster.merging import JobStatus, judge_answers, problems
+from train_exporter.cluster.prometheus import Instance, find_instances
+from train_exporter.cluster.targets import Target, parse_targets
+from train_exporter.model.errors import CommandError
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.outputs.http.endpoint import SecurityError
+from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
+
+_DEADLINE_SECONDS = 5.0
+_TARGETS_PER_SECOND = 100  # the deadline grows with the answers that one core has to take in
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        metavar="HOST:PORT",
+        help="nodes, or a Slurm node list such as 'gpu-[01-16]' (default: your jobs on this machine)",
+    )
+    parser.add_argument("--prometheus", metavar="URL", help="find the job's nodes in this Prometheus")
+    parser.add_argument("--job", metavar="NAME", help="which job, when there are several")
+    parser.add_argument("--namespace", metavar="NAME", help="with --prometheus, the job's Kubernetes namespace")
+    parser.add_argument("--token-file", metavar="FILE", help="the token that the nodes ask for")
+    parser.add_argument("--tls-cert", metavar="FILE", help="the nodes' certificate, or its CA; turns on HTTPS")
+
+
+class Survey:
+    """Stays with the first job that it finds."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._named = parse_targets(arguments.targets) if arguments.targets else []
+        self._prometheus: str | None = arguments.prometheus
+        self._job: str | None = unquoted(arguments.job or "") or None
+        self._namespace: str | None = unquoted(arguments.namespace or "") or None
+        if self._namespace and self._prometheus is None:
+            raise CommandError("--namespace needs --prometheus URL, since only Prometheus knows a job's namespace")
+        try:
+            self._client = Client(_setting(arguments, "token_file"), _setting(arguments, "tls_cert"))
+        except (SecurityError, SettingError) as error:
+            raise CommandError(str(error)) from None
+
+    def take(self) -> JobStatus:
+        """Raises CommandError if there is no one job to judge."""
+        instances = self._instances()
+        targets = list(
+            {str(target): target for target in [*(each.target for each in instances), *self._named]}.values()
+        )
+        targets = targets or _local_targets()
+        answers = self._client.ask(targets, _DEADLINE_SECONDS + len(targets) / _TARGETS_PER_SECOND)
+        parts = [answer.snapshot for answer in answers if answer.snapshot]
+        if not parts:
+            raise CommandError("\n".join(["no node gave a snapshot", *problems(answers)]))
+        # A watcher lingers for a moment after its job has finished.
+        unfinished = {part.job for part in parts if self._job or not _ended_well(part)}
+        self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
+        try:
+            return judge_answers(self._job, answers, instances)
+        except Exception as error:  # a traceback exits with 1, which scripts take for an incident
+            raise CommandError(f"the diagnosis failed on these nodes' answers ({error!r}); that is a bug") from error
+
+    def _instances(self) -> list[Instance]:
+        if self._prometheus is None:
+            return []
+        instances = find_instances(self._prometheus, self._job, self._namespace)
+        running = {each.job for each in instances if each.current}
+        self._job = _one_job(running or {each.job for each in instances}, self._job)
+        instances = [each for each in instances if each.job == self._job]
+        spaces = sorted({each.namespace for each in instances if each.current} or {e.namespace for e in instances})
+        if len(spaces) > 1:
+            names = ", ".join(map(repr, spaces[:20]))
+            raise CommandError(f"the namespaces {names} each have a job {self._job!r}; choose one with --namespace")
+        self._namespace = spaces[0] or None
+        return [each for each in instances if each.namespace == spaces[0]]
+
+
+def _ended_well(snapshot: Snapshot) -> bool:
+    return all(rank.state in ("finished", "cancelled") and not rank.live for rank in snapshot.ranks)
+
+
+def _setting(arguments: argparse.Namespace, name: str) -> str | None:
+    given = getattr(arguments, name)
+    spelt, value = (variable(name), os.environ.get(variable(name))) if given is None else (flag(name), given)
+    path: str | None = parse_setting(name, value, spelt)
+    return path
+
+
+def _local_targets() -> list[Target]:
+    from train_exporter.watcher.ports import local_endpoints
+
+    wildcards = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+    if found := {Target(wildcards.get(host, host), port, discovered=True) for host, port in local_endpoints()}:
+        return sorted(found, key=str)
+    raise CommandError(
+        "no job of yours runs under train-exporter on this machine\n"
+        "name its nodes as HOST:PORT, give --prometheus URL, or see a past incident with `train-exporter report FILE`"
+    )
+
+
+def _one_job(jobs: Collection[str], wanted: str | None) -> str:
+    names = ", ".join(map(repr, sorted(jobs)[:20])) + (f" and {len(jobs) - 20} more" if len(jobs) > 20 else "")
+    if wanted is None and len(jobs) > 1:
+        raise CommandError(f"there are {len(jobs)} jobs: {names}; choose one with --job")
+    if wanted is not None and wanted not in jobs:
+        raise CommandError(f"no node that answered runs the job {wanted!r}; they run {names}")
+    return wanted or next(iter(jobs))

@@ -1,0 +1,123 @@
+"""What a job is called: the same on every node and after an elastic restart, and different for each run.
+
+Nodes do not talk to each other, so a name is made only of what the launcher or scheduler tells all of them alike.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import socket
+from collections.abc import Mapping
+
+from train_exporter.launch.launchers import (
+    LOOPBACK,
+    Launcher,
+    in_slurm_step,
+    mpi_rank_variable,
+    mpi_spans_nodes,
+    number,
+)
+from train_exporter.launch.packed_variables import DEEPSPEED_CARRIER, ORIGIN_VARIABLE
+
+_SCHEDULER_JOB = ("TRAINING_JOB_NAME", "JOBSET_NAME", "TORCHX_JOB_ID")
+_LONGEST_STEM = 160
+_FIRST_OWN_SLURM_STEP = 2**31  # batch, extern and interactive steps have numbers above it
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def origin_of(environ: Mapping[str, str]) -> str:
+    """For `run` to hand down. Under mpirun there is a `run` for each rank, and none of them is the origin."""
+    if mpi_rank_variable(environ):
+        return environ.get(ORIGIN_VARIABLE, "")
+    return f"{os.urandom(8).hex()} {scheduler_name(environ) or ''}"
+
+
+def scheduler_name(environ: Mapping[str, str]) -> str | None:
+    if "SLURM_JOB_ID" in environ:
+        return f"{(environ.get('SLURM_JOB_NAME') or 'slurm')[:_LONGEST_STEM]}-{environ['SLURM_JOB_ID']}"
+    return next((environ[name][:_LONGEST_STEM] for name in _SCHEDULER_JOB if environ.get(name)), None)
+
+
+def job_name(environ: Mapping[str, str], launcher: Launcher, script: str, multi_node: bool) -> tuple[str, bool]:
+    """The name, and whether the other nodes are sure to arrive at it too."""
+    scheduled, script, agreed = scheduler_name(environ), script[:_LONGEST_STEM], True
+    if multi_node and (origin := _single_origin(environ)):
+        token, _, scheduled = origin.partition(" ")
+        # One `run` may hold a script that starts several jobs.
+        port = "" if launcher.kind == "torchrun" else environ.get("MASTER_PORT", "")
+        name = _tagged(scheduled or script, token + environ.get("PMIX_NAMESPACE", port))
+    elif scheduled and "SLURM_JOB_ID" in environ:
+        name = _slurm_step(environ, scheduled, launcher, multi_node)
+    elif scheduled:
+        name = scheduled
+    elif "KUBERNETES_SERVICE_HOST" in environ and (owner := _kubernetes_job(environ, launcher, multi_node)):
+        name = owner
+    elif multi_node:
+        shared, agreed = _shared_by_nodes(environ, launcher)
+        name = _tagged(script, shared)
+    else:
+        name = _tagged(script, socket.gethostname() + launcher.key)
+    return "".join(char if char.isprintable() else "?" for char in name), agreed
+
+
+def _tagged(stem: str, unique: str) -> str:
+    return f"{stem}-{digest(unique)[:6]}"
+
+
+def _single_origin(environ: Mapping[str, str]) -> str | None:
+    """Counts only if one `run` started every node. Under DeepSpeed that shows by the parcel having been opened."""
+    over_ssh = "CROSS_RANK" in environ and DEEPSPEED_CARRIER not in environ
+    return environ.get(ORIGIN_VARIABLE) if over_ssh or mpi_spans_nodes(environ) else None
+
+
+def _slurm_step(environ: Mapping[str, str], job: str, launcher: Launcher, multi_node: bool) -> str:
+    if multi_node and "OMPI_COMM_WORLD_RANK" in environ:  # the ranks on mpirun's own node are in no step
+        return _tagged(job, environ.get("PMIX_NAMESPACE", ""))
+    step = number(environ, "SLURM_STEP_ID") or 0
+    name = f"{job}.{step}" if 0 < step < _FIRST_OWN_SLURM_STEP else job
+    if launcher.kind in ("torchrun", "deepspeed") and in_slurm_step(environ) and not multi_node:
+        return f"{name}-task{environ.get('SLURM_PROCID', '')}"  # each task trains by itself, as in a sweep
+    return name
+
+
+def _shared_by_nodes(environ: Mapping[str, str], launcher: Launcher) -> tuple[str, bool]:
+    address = f"{environ.get('MASTER_ADDR', '')}:{environ.get('MASTER_PORT', '')}"
+    if launcher.kind == "torchrun":
+        run_id = environ["TORCHELASTIC_RUN_ID"]
+        if launcher.options.get("rdzv_backend", "static") != "static":
+            if not launcher.may_resize and not number(environ, "TORCHELASTIC_MAX_RESTARTS"):
+                return f"{run_id} {address}", True  # rank 0 picked it for this run, and told the others
+            address = launcher.options.get("rdzv_endpoint", "")  # a restart can move MASTER_ADDR and its port
+        if run_id != "none":
+            return run_id, True
+    elif launcher.kind == "mpi" and (ours := environ.get("PMIX_NAMESPACE") or launcher.options.get("control_port")):
+        return ours, True
+    return address, _host_of(address) not in (*LOOPBACK, "")
+
+
+def _host_of(address: str) -> str:
+    return re.sub(r":\d*$", "", address).strip("[]")
+
+
+def _kubernetes_job(environ: Mapping[str, str], launcher: Launcher, multi_node: bool) -> str | None:
+    """The pod's name without its replica. On several nodes that is the first pod's, which all of them know."""
+    own = environ.get("HOSTNAME", "")
+    if not multi_node:  # the pods of an indexed Job may be jobs of their own
+        return own.partition(".")[0].removesuffix("-master-0") or None
+    host = _host_of(launcher.options.get("rdzv_endpoint", ""))
+    host = host or environ.get("PET_MASTER_ADDR") or environ.get("MASTER_ADDR", "")
+    host = own if host in LOOPBACK else host
+    if ":" in host or not re.search(r"[a-z]", host):
+        return None
+    pod, _, domain = host.partition(".")
+    service = domain.partition(".")[0]
+    if service and re.fullmatch(rf"{re.escape(service)}-[a-z][a-z0-9-]*-\d+-0", pod):
+        return service  # a JobSet's pods are SET-GROUP-JOB-INDEX.SET
+    name = re.sub(r"-(master|worker|node|launcher)(-\d+){1,2}$|-0$", "", pod)
+    # Any other number is a machine's, under hostNetwork, and the next job there would get the same name.
+    return None if name == pod and re.search(r"-\d+$", pod) else name

@@ -1,0 +1,348 @@
+"""All that is known of some ranks at one moment.
+
+Ages are measured on the rank's own node with a monotonic clock, so snapshots of several nodes can be merged whatever
+their wall clocks say. An unknown value is None, never zero. Every field past a record's identity has a default, which
+is how files and nodes of an older release stay readable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Literal
+
+from train_exporter.model.vocabulary import BUCKET_BOUNDS
+
+State = Literal["starting", "running", "finishing", "finished", "cancelled", "failed"]
+LIVE_STATES: tuple[State, ...] = ("starting", "running", "finishing")
+ENDED_STATES: tuple[State, ...] = ("finished", "cancelled", "failed")
+
+# What the kernel has a thread waiting for. "futex" is a wait that may be a lock, a collective or a device.
+Blocker = Literal["lock", "futex", "pipe", "socket", "disk", "file_lock", "sleep", "child", "terminal", "poll"]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    name: str
+    frames: tuple[Frame, ...] = ()  # innermost first
+    native_id: int | None = None
+    blocked_on: Blocker | None = None  # None while it runs, or where the kernel does not tell
+    holds_gil: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Hotspot:
+    """One stack of a short profile of a process's working thread."""
+
+    frames: tuple[Frame, ...]
+    share: float  # of wall time, blocked or not
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    state: str = "gone"  # psutil's word (running, sleeping, disk-sleep, stopped...), or "gone"
+    cpu_seconds: float | None = None
+    run_queue_seconds: float | None = None  # its main thread was ready, but had no core
+    memory_bytes: int | None = None  # resident
+    cores: tuple[int, ...] = ()  # those it may run on
+    read_bytes: int | None = None  # through read and write calls, pipes included
+    written_bytes: int | None = None
+    working: bool = False  # lately moved real amounts of bytes, or computed
+    threads: tuple[Thread, ...] = ()  # taken only when something looks wrong
+    stacks_missing: str | None = None  # why `threads` is empty or partial
+    profile: tuple[Hotspot, ...] = ()  # taken only when the job looks slow
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    counts: tuple[int, ...] = (0,) * (len(BUCKET_BOUNDS) + 1)  # for each bucket, not cumulative; the last is +Inf
+    total_seconds: float = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+
+@dataclass(frozen=True, slots=True)
+class OpTotals:
+    op: str
+    bytes: int = 0
+    host: Histogram = Histogram()
+    device: Histogram = Histogram()  # a sample of the ops that ran on a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """One rank's view of a process group. Positions count collectives from 1, alike on all members."""
+
+    name: str
+    members: tuple[tuple[int, int, int], ...] = ()  # global ranks as (start, stop, step) ranges; empty if unknown
+    backend: str = ""
+    timeout_seconds: float | None = None
+    entered: int = 0
+    completed: int = 0
+    runs_ahead: bool = False  # calls return before the op has run, as on NCCL
+    readable: bool = True  # False where completions cannot be seen, as under blocking wait or on an unknown backend
+    queued: int = 0  # how many of those entered the GPU has yet to reach
+
+    def ranks(self) -> Iterator[int]:
+        return chain.from_iterable(range(*run) for run in self.members)
+
+
+@dataclass(frozen=True, slots=True)
+class PeerCounts:
+    """How many sends to and receives from one peer a rank has entered."""
+
+    group: str
+    peer: int
+    sent: int = 0
+    received: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PendingOp:
+    op: str
+    group: str
+    position: int  # in the group; for send and recv, among those with this peer in this direction
+    age_seconds: float = 0.0
+    peer: int | None = None
+    bytes: int = 0
+    blocking: bool = False  # the training thread is inside the call, or its wait()
+    timeout_seconds: float | None = None
+    queued: bool = False  # the CPU has issued it, and the GPU has yet to reach it
+    frames: tuple[Frame, ...] = ()  # the line that issued it, for the oldest ops on a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class PastOp:
+    op: str
+    group: str
+    position: int
+    age_seconds: float = 0.0  # since it ended
+    seconds: float = 0.0
+    bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Rendezvous:
+    """A call of init_process_group or new_group that has not returned."""
+
+    call: str
+    address: str = ""
+    number: int = 0  # of such calls made so far, this one included
+    age_seconds: float = 0.0
+    timeout_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The exception that ended a rank's training."""
+
+    type: str
+    message: str = ""
+    frames: tuple[Frame, ...] = ()
+    age_seconds: float = 0.0
+    from_peer: bool = False  # a collective failed or timed out, so the fault lies elsewhere
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    age_seconds: float = 0.0
+    status: int | None = None  # the exit code, or minus the signal
+    oom_killed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    uuid: str
+    index: int | None = None
+    name: str = ""
+    sample_age_seconds: float = 0.0
+    utilization_ratio: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    sm_clock_hertz: float | None = None
+    max_sm_clock_hertz: float | None = None
+    memory_clock_hertz: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    temperature_celsius: float | None = None
+    throttle_reasons: tuple[str, ...] | None = None  # in force now
+    throttle_seconds: Mapping[str, float] = field(default_factory=dict)  # by reason, since we began to watch
+    lost: bool = False
+    xids: Mapping[str, int] = field(default_factory=dict)  # events by Xid number, since we began to watch
+    ecc_errors: Mapping[str, int] = field(default_factory=dict)  # "corrected", "uncorrected"
+    remapped_rows: Mapping[str, int] = field(
+        default_factory=dict
+    )  # "correctable", "uncorrectable", "pending", "failed"
+    fault: str | None = None  # in words, once it is lost or has had a fatal Xid or ECC error
+    outlived: bool = False  # its rank has gone on training since, so the fault explains no later trouble
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceTime:
+    """The training stream's time by the GPU's clock, in the steps that were timed."""
+
+    steps: float = 0  # a long step is timed in parts, each of which counts by its share
+    seconds: float = 0.0
+    compute_seconds: float = 0.0  # in the rank's own work
+    wait_seconds: float = 0.0  # in collectives, or held up by them
+
+    def since(self, earlier: DeviceTime | None) -> DeviceTime | None:
+        """None if no step has been timed since."""
+        earlier = earlier or DeviceTime()
+        if self.steps <= earlier.steps or self.seconds <= earlier.seconds:
+            return None
+        return DeviceTime(
+            self.steps - earlier.steps,
+            self.seconds - earlier.seconds,
+            self.compute_seconds - earlier.compute_seconds,
+            self.wait_seconds - earlier.wait_seconds,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    """What a rank did over a stretch of recent time."""
+
+    age_seconds: float  # since it ended
+    seconds: float
+    steps: int = 0
+    batches: int = 0
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    device_wait_seconds: float | None = None  # only in incident files that have no `device`
+    gc_seconds: float = 0.0
+    compiles: int = 0
+    slow_batches: int = 0  # those that the loop had to wait for
+    cpu_seconds: float = 0.0
+    run_queue_seconds: float = 0.0
+    worker_cpu_seconds: float = 0.0
+    worker_run_queue_seconds: float = 0.0
+    quota_throttled_seconds: float = 0.0
+    gpu_slowdown_seconds: float = 0.0  # thermal or hardware, never the power cap
+    device: DeviceTime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    rank: int
+    host: str = ""
+    local_rank: int | None = None
+    torch_version: str = ""
+    state: State = "running"
+    # startup, input, compute, peers, checkpoint, compile, finishing, or a name given to `train_exporter.phase`
+    phase: str = "compute"
+    declared_phase: str | None = None  # the innermost `train_exporter.phase` that is open
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)  # never falls, and adds up to wall time
+
+    steps: int = 0
+    batches: int = 0
+    samples: int | None = None
+    tokens: int | None = None
+    step_durations: Histogram = Histogram()
+    loader_waits: Histogram = Histogram()
+    loader_startup_seconds: float = 0.0
+    gc_seconds: float = 0.0
+    compiles: int = 0
+    collectives: tuple[OpTotals, ...] = ()
+    timed_ratio: float = 1.0  # share of recent steps that were timed; only the GPU's clock leaves any out
+    device: DeviceTime | None = None
+    usual_compute_seconds: float | None = None  # the GPU's own work in a step, when the rank was at its fastest
+    device_stuck: bool = False  # the training stream has work queued, and gets no further with it
+
+    progress_age_seconds: float = 0.0
+    step_age_seconds: float = 0.0  # since the last step, or since the start
+    heartbeat_age_seconds: float = 0.0  # grows while the GIL is held or the process is stopped
+    limit_seconds: float = 15.0  # the limit that applies to this rank now
+
+    groups: tuple[Group, ...] = ()
+    links: tuple[PeerCounts, ...] = ()
+    pending: tuple[PendingOp, ...] = ()  # oldest first
+    last_ops: tuple[PastOp, ...] = ()  # oldest first; detailed snapshots only
+    in_backward: bool = False
+    idle: bool = False  # at a notebook's or REPL's prompt
+    rendezvous: Rendezvous | None = None
+    rendezvous_calls: int = 0
+    left_group: bool = False  # it has destroyed the default process group
+    returned: bool = False  # its main thread has ended, though the process may live on
+    told_to_stop: bool = False  # by Ctrl-C or a scheduler's signal
+    failure: Failure | None = None
+    exit: Exit | None = None  # set once the process is gone
+
+    process: Process | None = None
+    training_thread: int | None = None  # native id
+    workers: tuple[Process, ...] = ()  # of the loader read last, by worker id
+    awaited_worker: int | None = None  # index into `workers`
+    gpu: Gpu | None = None
+
+    # The window that slowness is judged on, cut into three, oldest first. It is empty until the rank is that old.
+    recent_intervals: tuple[Interval, ...] = field(default=(), metadata={"stored_as": "thirds"})
+    timeline: tuple[Interval, ...] = ()  # the last few minutes, oldest first; detailed snapshots only
+    probe_errors: Mapping[str, int] = field(default_factory=dict)  # our own failures inside the rank, by probe
+
+    @property
+    def live(self) -> bool:
+        return self.exit is None
+
+    @property
+    def overdue_seconds(self) -> float:
+        """Positive once the rank has made no progress for its limit."""
+        return self.progress_age_seconds - self.limit_seconds
+
+    @property
+    def gpu_failed(self) -> bool:
+        return self.gpu is not None and self.gpu.fault is not None and not self.gpu.outlived
+
+    @property
+    def suspended(self) -> bool:
+        return self.process is not None and self.process.state in ("stopped", "tracing-stop")
+
+    @property
+    def frozen(self) -> bool:
+        """No Python thread of it runs: it is suspended, or one call has long held the GIL."""
+        return self.live and (self.suspended or (self.heartbeat_age_seconds > 2.0 and not self.returned))
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    host: str
+    cores: int | None = None
+    memory_available_bytes: int | None = None  # within the job's cgroup, if that has a limit
+    memory_total_bytes: int | None = None
+    shm_free_bytes: int | None = None
+    shm_total_bytes: int | None = None
+    oom_kills: int | None = None
+    quota_cores: float | None = None
+    quota_throttled_seconds: float | None = None
+    collector_up: Mapping[str, bool] = field(default_factory=dict)  # the watcher's own parts
+    collector_errors: Mapping[str, int] = field(default_factory=dict)
+    goodput_seconds: Mapping[str, float] = field(default_factory=dict)  # by category, across restarts
+    otlp_dropped: Mapping[str, int] = field(default_factory=dict)  # spans and points, by signal
+    link_faults: tuple[str, ...] | None = None  # of InfiniBand and RoCE ports, read when a rank is stuck
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    job: str
+    taken_at: float = 0.0  # wall clock, for people only
+    world_size: int = 1
+    attempt: int = 0  # elastic restarts so far
+    ranks: tuple[Rank, ...] = ()  # sorted by rank
+    nodes: tuple[Node, ...] = ()
+    absent_ranks: tuple[int, ...] = ()  # belong on these nodes, and have not attached
+    silent_hosts: tuple[str, ...] = ()  # asked, and gave no answer
+    page_after_seconds: float = 120.0
+    grace_seconds: float = 900.0
+
+    @property
+    def complete(self) -> bool:
+        return len(self.ranks) >= self.world_size

@@ -1,0 +1,1 @@
+"""Incident files and notifications."""

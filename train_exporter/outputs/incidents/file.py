@@ -1,0 +1,182 @@
+"""Saves each incident as one JSON file, and reads such files back."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from train_exporter.model.incident import Incident, Outcome
+from train_exporter.model.snapshot import Rank, Snapshot
+from train_exporter.model.verdict import Cause, Kind, Suspect, Verdict
+from train_exporter.outputs.codec import FormatError, decode, dump_document, encode, parse_document
+from train_exporter.outputs.report.facts import culprits_first
+from train_exporter.system.files import read_regular, slug, write_atomically
+from train_exporter.system.retry_queue import DeliveryError, RetryQueue
+
+if TYPE_CHECKING:
+    from train_exporter.system.health import Health
+
+MOST_FILES = 50  # for each job and host
+MOST_BYTES = 4 << 20
+_MOST_BYTES_READ = 32 << 20  # room for a file that someone has indented
+
+
+class IncidentFileError(Exception):
+    """Names the file and why it cannot be shown."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Document:
+    """The file's top level. The fields up to `ranks` are public; a file may have no others."""
+
+    job: str
+    detected_at: float
+    resolved_at: float | None = None
+    kind: Kind
+    cause: Cause
+    culprits: tuple[int, ...]
+    timeout_seconds: float | None = None
+    summary: str = ""
+    ranks: tuple[Suspect, ...] = ()
+    outcome: Outcome | None = None
+    verdict: Verdict | None = None
+    snapshot: Snapshot | None = None
+
+    def __post_init__(self) -> None:
+        if not all(0 <= (moment or 0) < 1e11 for moment in (self.detected_at, self.resolved_at)):
+            raise FormatError("detected_at and resolved_at must be Unix times in seconds")
+
+
+class IncidentStore:
+    def __init__(self, directory: str | Path, health: Health) -> None:
+        self._directory = Path(directory)
+        self._host = socket.gethostname()
+        self._queue = RetryQueue("incidents", health)
+
+    def save(self, incident: Incident) -> None:
+        """Never blocks. A later call with the same `detected_at` rewrites the file."""
+        self._queue.put(incident.detected_at, lambda: self._write(incident))
+
+    def flush(self, seconds: float) -> bool:
+        return self._queue.flush(seconds)
+
+    def path_for(self, incident: Incident) -> Path:
+        seconds, microseconds = divmod(round(incident.detected_at * 1e6), 1_000_000)
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+        return self._directory / f"{self._prefix(incident.snapshot.job)}_{stamp}.{microseconds:06}Z.json"
+
+    def _prefix(self, job: str) -> str:
+        # Different names can have the same slug, and we must never prune another job's files.
+        owner = zlib.crc32(repr((job, self._host, os.getuid())).encode())
+        return f"{slug(job)}_{slug(self._host, 32)}_{owner:08x}"
+
+    def _write(self, incident: Incident) -> None:
+        path = self.path_for(incident)
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, dump(incident), 0o600)
+        except OSError as error:
+            raise DeliveryError(
+                f"cannot save the incident in {self._directory} ({error.strerror}); "
+                "will keep trying. Set incident_dir to a folder that can be written"
+            ) from None
+        self._prune(self._prefix(incident.snapshot.job), path.name)
+
+    def _prune(self, prefix: str, current: str) -> None:
+        """Keeps the newest files, and the very first: it often explains the rest."""
+        ours = re.compile(re.escape(prefix) + r"_\d{8}T\d{6}\.\d{6}Z\.json")
+        with suppress(OSError):
+            names = sorted(name for name in os.listdir(self._directory) if ours.fullmatch(name) and name != current)
+            for name in names[1 : max(len(names) + 2 - MOST_FILES, 0)]:
+                (self._directory / name).unlink(missing_ok=True)
+
+
+def public_fields(incident: Incident) -> dict[str, object]:
+    """What scripts may rely on, in incident files and webhook messages alike."""
+    return {
+        "job": incident.snapshot.job,
+        "detected_at": incident.detected_at,
+        "resolved_at": incident.resolved_at,
+        **verdict_fields(incident.verdict),
+        "outcome": incident.outcome,
+    }
+
+
+def verdict_fields(verdict: Verdict) -> dict[str, object]:
+    return {
+        "kind": verdict.kind,
+        "cause": verdict.cause,
+        "culprits": sorted(verdict.culprits),
+        "timeout_seconds": encode(verdict).get("timeout_seconds"),
+        "summary": verdict.summary,
+        "ranks": [
+            {"rank": suspect.rank, "host": suspect.host, "where": None} | encode(suspect)
+            for suspect in verdict.suspects
+        ],
+    }
+
+
+def dump(incident: Incident) -> bytes:
+    """As much of the evidence as fits in `MOST_BYTES`."""
+    head = public_fields(incident) | {"verdict": encode(incident.verdict)}
+    for ranks in _ever_less(culprits_first(incident.snapshot, incident.verdict)):
+        snapshot = replace(incident.snapshot, ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)))
+        if len(data := dump_document(head | {"snapshot": encode(snapshot)})) <= MOST_BYTES:
+            return data
+    return dump_document(public_fields(incident))
+
+
+def _ever_less(ranks: list[Rank]) -> Iterator[list[Rank]]:
+    """The ranks at the front keep their evidence longest."""
+    if len(ranks) <= 256:
+        yield ranks
+        yield ranks[:4] + [replace(rank, timeline=()) for rank in ranks[4:]]
+    yield ranks[:4] + [_bare(rank) for rank in ranks[4:1024]]
+    yield ranks[:1] + [_bare(rank) for rank in ranks[1:256]]
+    yield [_bare(rank) for rank in ranks[:16]]
+
+
+def _bare(rank: Rank) -> Rank:
+    process = rank.process and replace(
+        rank.process, threads=(), profile=(), stacks_missing="left out of the file, for size"
+    )
+    failure = rank.failure and replace(
+        rank.failure, message=rank.failure.message[:500], frames=rank.failure.frames[:10]
+    )
+    return replace(
+        rank,
+        process=process,
+        failure=failure,
+        workers=(),
+        awaited_worker=None,
+        timeline=(),
+        recent_intervals=(),
+        last_ops=rank.last_ops[-3:],
+    )
+
+
+def load(path: str | Path) -> Incident:
+    try:
+        document = decode(_Document, parse_document(read_regular(path, _MOST_BYTES_READ)))
+    except OSError as error:
+        raise IncidentFileError(f"cannot read {path}: {error.strerror}") from None
+    except FormatError as error:
+        raise IncidentFileError(f"{path} is not an incident file that can be shown: {error}") from None
+    known = {suspect.rank: suspect for suspect in document.ranks}
+    verdict = document.verdict or Verdict(
+        kind=document.kind,
+        cause=document.cause,
+        suspects=tuple(known.get(rank, Suspect(rank)) for rank in sorted(document.culprits)),
+        timeout_seconds=document.timeout_seconds,
+        summary=document.summary,
+    )
+    snapshot = document.snapshot or Snapshot(document.job, taken_at=document.detected_at, world_size=0)
+    return Incident(document.detected_at, verdict, snapshot, document.resolved_at, document.outcome)

@@ -1,0 +1,134 @@
+"""The one place that imports OpenTelemetry. It hands finished data to the exporters, and touches no provider."""
+
+from __future__ import annotations
+
+import logging
+import os
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+
+from opentelemetry import context
+from opentelemetry.sdk.metrics import export as points
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
+
+from train_exporter.otlp_settings import Signal, option
+from train_exporter.outputs.metrics.model import Buckets, Metric, Point
+from train_exporter.outputs.otlp.ids import span_id
+from train_exporter.outputs.otlp.spans import Span
+from train_exporter.version import __version__
+
+_SCOPE = InstrumentationScope("train-exporter", __version__)
+_UNITS = {"seconds": "s", "bytes": "By", "hertz": "Hz", "watts": "W", "celsius": "Cel"}
+# Prometheus' own mark for a series that has ended. The SDK cannot set the protocol's flag for that.
+STALE: float = struct.unpack("<d", struct.pack("<Q", 0x7FF0000000000002))[0]
+_ours = threading.local()
+
+
+def _keep_our_complaints(record: logging.LogRecord) -> bool:
+    """Exporters log every retry, and under serve=rank they would do so into the user's log."""
+    complaints = getattr(_ours, "complaints", None)
+    if complaints is not None and record.levelno >= logging.WARNING and len(complaints) < 2:
+        complaints.append(record.getMessage())
+    return complaints is None
+
+
+def _filter_loggers() -> None:
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        used = name.startswith(("opentelemetry", "urllib3"))
+        if used and isinstance(logger, logging.Logger) and _keep_our_complaints not in logger.filters:
+            logger.filters.insert(0, _keep_our_complaints)
+
+
+def _session_trusting(certificate: str) -> Any:
+    """Left to itself, requests lets REQUESTS_CA_BUNDLE override the exporter's certificate."""
+    if find_spec("requests") is None:
+        return None
+    session = import_module("requests").Session()
+    merge = session.merge_environment_settings
+    session.merge_environment_settings = lambda *settings: merge(*settings) | {"verify": certificate}
+    return session
+
+
+class Client:
+    """Is made and used on one thread."""
+
+    def __init__(self, signal: Signal, protocol: str, defaults: Mapping[str, str]) -> None:
+        name, kind = ("trace", "Span") if signal == "traces" else ("metric", "Metric")
+        module = import_module(f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}.{name}_exporter")
+        self.complaints: list[str] = []  # of the export under way
+        _ours.complaints = self.complaints
+        _filter_loggers()
+        # Or the user's HTTP instrumentation would trace our requests.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        self._resource = Resource(defaults).merge(OTELResourceDetector().detect())
+        certificate = option(os.environ, signal, "CERTIFICATE")[1]
+        options = {"session": _session_trusting(certificate)} if certificate and protocol != "grpc" else {}
+        self._exporter = getattr(module, f"OTLP{kind}Exporter")(**options)
+        _filter_loggers()  # its transport may only now have been imported
+
+    def send_spans(self, spans: Sequence[Span]) -> str | None:
+        """What went wrong, or None."""
+        return self._send([self._span(span) for span in spans])
+
+    def send_metrics(
+        self, metrics: Sequence[tuple[Metric, list[Point]]], starts_ns: Mapping[str, int], now_ns: int
+    ) -> str | None:
+        converted = [_metric(metric, values, starts_ns[metric.name], now_ns) for metric, values in metrics]
+        scopes = [points.ScopeMetrics(_SCOPE, converted, "")]
+        return self._send(points.MetricsData([points.ResourceMetrics(self._resource, scopes, "")]))
+
+    def _send(self, data: Any) -> str | None:
+        self.complaints.clear()
+        if self._exporter.export(data).name == "SUCCESS":
+            return None
+        return next(iter(self.complaints), "no reason given")
+
+    def _span(self, span: Span) -> ReadableSpan:
+        linked = span.linked_trace_id
+        return ReadableSpan(
+            span.name,
+            _context(span.trace_id, span.span_id),
+            _context(span.trace_id, span.parent_id) if span.parent_id else None,
+            self._resource,
+            span.attributes,
+            links=[Link(_context(linked, span_id(linked)))] if linked else (),
+            status=Status(StatusCode.UNSET) if span.error is None else Status(StatusCode.ERROR, span.error),
+            start_time=span.start_ns,
+            end_time=span.end_ns,
+            instrumentation_scope=_SCOPE,
+        )
+
+
+def _context(trace_id: int, span_id: int) -> SpanContext:
+    return SpanContext(trace_id, span_id, False, TraceFlags(TraceFlags.SAMPLED))
+
+
+def _metric(metric: Metric, values: Sequence[Point], start_ns: int, now_ns: int) -> points.Metric:
+    """Names keep their suffixes, which the translation to Prometheus does not add twice."""
+    converted: list[Any] = [_point(point, start_ns, now_ns) for point in values]
+    cumulative = points.AggregationTemporality.CUMULATIVE
+    data: points.DataT = points.Gauge(converted)
+    if metric.type == "counter":
+        data = points.Sum(converted, cumulative, is_monotonic=True)
+    elif metric.type == "histogram":
+        data = points.Histogram(converted, cumulative)
+    unit = _UNITS.get(metric.name.removesuffix("_total").rpartition("_")[2], "")
+    return points.Metric(metric.name, metric.help, unit, data)
+
+
+def _point(point: Point, start_ns: int, now_ns: int) -> points.DataPointT:
+    value, labels = point.value, dict(point.labels)
+    if not isinstance(value, Buckets):
+        return points.NumberDataPoint(labels, start_ns, now_ns, float(value))
+    counts = [later - earlier for earlier, later in pairwise((0, *value.cumulative))]
+    return points.HistogramDataPoint(
+        labels, start_ns, now_ns, sum(counts), value.total, counts, value.bounds, None, None
+    )

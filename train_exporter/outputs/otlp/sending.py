@@ -1,0 +1,200 @@
+"""A daemon thread for each signal, since an export can block for as long as the collector likes."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from train_exporter.otlp_settings import EXTRAS, Signal, option
+from train_exporter.outputs.metrics.model import Metric, Point
+from train_exporter.outputs.otlp import forks
+from train_exporter.outputs.otlp.spans import Span
+
+if TYPE_CHECKING:
+    from train_exporter.outputs.otlp.sdk import Client
+
+FILE_OPTIONS = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
+_BATCH_SPANS = 512
+_REST_AFTER_FAILURE_SECONDS = 1.0
+
+Report = Callable[[Signal, str | None, int], None]  # the problem or None, and how many spans or points it cost
+
+
+class Sender:
+    signal: Signal
+
+    def __init__(self, protocol: str, resource: Mapping[str, str], report: Report) -> None:
+        self._protocol, self._resource, self._report = protocol, resource, report
+        self._changed = threading.Condition()
+        self._in_flight: int | None = None
+        self._stopped = self.broken = False
+        self._complaints: list[str] = []
+        self._heard_by = math.inf  # by when the first export will have said what is wrong, if it can
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"train-exporter-otlp-{self.signal}", daemon=True).start()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+    def flush(self, deadline: float) -> None:
+        """What has not been delivered by then counts as dropped."""
+        with self._changed:
+            idle = lambda: self.broken or (self._in_flight is None and not self._waiting())  # noqa: E731
+            if not self._changed.wait_for(idle, deadline - time.monotonic()):
+                dropped, self._in_flight = self._discard() + (self._in_flight or 0), None
+                problem = next(
+                    iter(self._complaints), "the collector had not taken the last of them when the job ended"
+                )
+                self._report(self.signal, problem, dropped)
+
+    def _run(self) -> None:
+        forks.importing.add(threading.get_ident())
+        client = self._connect()
+        forks.importing.discard(threading.get_ident())
+        while client is not None:
+            self._complaints = client.complaints
+            with self._changed:
+                self._changed.wait_for(lambda: self._stopped or self._waiting())
+                if self._stopped:
+                    return
+                self._in_flight, self._heard_by = 0, min(self._heard_by, time.monotonic() + 1)
+            try:
+                problem = self._send(client)
+            except Exception as error:  # its text might quote a header, which may be a secret
+                problem = f"{type(error).__name__} in the exporter; check the endpoint and headers"
+            with self._changed:
+                self._report(self.signal, problem, (self._in_flight or 0) if problem else 0)
+                self._in_flight = None
+                self._changed.notify_all()
+                if problem:
+                    self._changed.wait_for(lambda: self._stopped, _REST_AFTER_FAILURE_SECONDS)
+
+    def _connect(self) -> Client | None:
+        files = (option(os.environ, self.signal, name) for name in FILE_OPTIONS)
+        problem = next((f"{name} is {path!r}, which cannot be read" for name, path in files if _unreadable(path)), None)
+        try:
+            if problem is None:
+                from train_exporter.outputs.otlp.sdk import Client
+
+                return Client(self.signal, self._protocol, self._resource)
+        except ImportError as error:
+            problem = f"{error.name} is missing: pip install 'train-exporter[{EXTRAS[self._protocol]}]'"
+        except Exception as error:
+            problem = f"the exporter cannot start ({type(error).__name__}); check the OTEL_EXPORTER_OTLP_* variables"
+        with self._changed:
+            self.broken = True
+            self._report(self.signal, problem, self._discard())
+            self._changed.notify_all()
+        return None
+
+    def _waiting(self) -> bool:
+        raise NotImplementedError
+
+    def _discard(self) -> int:
+        raise NotImplementedError
+
+    def _send(self, client: Client) -> str | None:
+        """Sends some of what waits, and notes how much in `_in_flight`."""
+        raise NotImplementedError
+
+
+def _unreadable(path: str) -> bool:
+    return bool(path) and not os.access(path, os.R_OK)
+
+
+class SpanSender(Sender):
+    signal = "traces"
+
+    def __init__(self, protocol: str, resource: Mapping[str, str], report: Report, most: int) -> None:
+        super().__init__(protocol, resource, report)
+        self._spans: deque[Span] = deque(maxlen=most)
+
+    def put(self, spans: list[Span]) -> None:
+        """When the queue is full the oldest go, so that a stall is not lost behind routine steps."""
+        with self._changed:
+            expected = len(self._spans) + len(spans)
+            self._spans.extend(() if self.broken else spans)
+            if dropped := expected - len(self._spans):
+                # Only the first problem is logged, so it should be the real one.
+                guess = "the collector does not keep up" if self.broken or time.monotonic() > self._heard_by else None
+                self._report(self.signal, next(iter(self._complaints), guess), dropped)
+            self._changed.notify_all()
+
+    def _waiting(self) -> bool:
+        return bool(self._spans)
+
+    def _discard(self) -> int:
+        count = len(self._spans)
+        self._spans.clear()
+        return count
+
+    def _send(self, client: Client) -> str | None:
+        with self._changed:
+            batch = [self._spans.popleft() for _ in range(min(len(self._spans), _BATCH_SPANS))]
+            self._in_flight = len(batch)
+        return client.send_spans(batch) if batch else None
+
+
+Collected = list[tuple[Metric, list[Point]]]
+_Series = tuple[str, tuple[tuple[str, str], ...]]
+
+
+class MetricSender(Sender):
+    """Has no queue: totals are read when they can be sent, so a push that fails loses only its resolution."""
+
+    signal = "metrics"
+
+    def __init__(
+        self, protocol: str, resource: Mapping[str, str], report: Report, collect: Callable[[], tuple[int, Collected]]
+    ) -> None:
+        super().__init__(protocol, resource, report)
+        self._collect, self._wanted = collect, False
+        self._attempt: int | None = None
+        self._began_ns = self._first_ns = time.time_ns()
+        self._gauges: dict[_Series, Metric] = {}  # as the collector last heard of them
+
+    def push(self) -> None:
+        with self._changed:
+            self._wanted = True
+            self._changed.notify_all()
+
+    def _waiting(self) -> bool:
+        return self._wanted
+
+    def _discard(self) -> int:
+        self._wanted = False
+        return 0
+
+    def _send(self, client: Client) -> str | None:
+        from train_exporter.outputs.otlp.sdk import STALE
+
+        self._wanted = False
+        attempt, collected = self._collect()
+        if self._attempt not in (None, attempt):  # the ranks' counters have started again
+            self._began_ns = time.time_ns()
+        self._attempt = attempt
+        gauges = dict(_gauges(collected))
+        # A scrape ends a series by leaving it out. A pushed one, such as a culprit, would live on for five minutes.
+        by_name = {metric.name: (metric, values) for metric, values in collected}
+        for (name, labels), metric in self._gauges.items():
+            if (name, labels) not in gauges:
+                by_name.setdefault(name, (metric, []))[1].append(Point(dict(labels), STALE))
+        self._in_flight = sum(len(values) for _, values in by_name.values())
+        starts = {name: self._began_ns if metric.of_rank else self._first_ns for name, (metric, _) in by_name.items()}
+        if not (problem := client.send_metrics(list(by_name.values()), starts, time.time_ns())):
+            self._gauges = gauges
+        return problem
+
+
+def _gauges(collected: Collected) -> Iterable[tuple[_Series, Metric]]:
+    for metric, values in collected:
+        if metric.type == "gauge":
+            yield from (((metric.name, tuple(point.labels.items())), metric) for point in values)

@@ -1,0 +1,1 @@
+"""Verdicts and evidence for people to read, as text and as HTML."""

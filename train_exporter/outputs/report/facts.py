@@ -1,0 +1,128 @@
+"""Evidence in words, shared by the terminal report and the status page. Nothing here is escaped yet."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from train_exporter.model.incident import Incident
+from train_exporter.model.snapshot import Gpu, Node, Rank, Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.wording import duration, name_ranks
+
+_OUTCOMES = {
+    "resumed": "training resumed",
+    "restarted": "the job restarted",
+    "ended": "the job ended",
+    "aborted": "the job was aborted",
+    "superseded": "another incident took its place",
+}
+
+
+def moment(wall_clock: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(wall_clock))
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 10 else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def ending(incident: Incident) -> str:
+    if incident.resolved_at is None:
+        return "no end was recorded"
+    outcome = _OUTCOMES[incident.outcome] if incident.outcome else "it ended"
+    return f"{outcome} {duration(incident.resolved_at - incident.detected_at)} later"
+
+
+def history(incident: Incident) -> str:
+    return f"Detected {moment(incident.detected_at)}; {ending(incident)}."
+
+
+def coverage(snapshot: Snapshot) -> str:
+    seen, hosts = len(snapshot.ranks), len({rank.host for rank in snapshot.ranks})
+    ranks = f"{seen} rank{'s' * (seen != 1)}" if snapshot.complete else f"{seen} of {snapshot.world_size} ranks"
+    restarts = f", after {snapshot.attempt} restart{'s' * (snapshot.attempt != 1)}" if snapshot.attempt else ""
+    return f"{ranks} on {hosts} host{'s' * (hosts != 1)}{restarts}"
+
+
+def culprits_first(snapshot: Snapshot, verdict: Verdict) -> list[Rank]:
+    """Then those who wait for nobody, as they are the next most likely to matter."""
+    culprits = set(verdict.culprits)
+    if not verdict.is_incident:
+        return list(snapshot.ranks)
+    return sorted(snapshot.ranks, key=lambda rank: (rank.rank not in culprits, bool(rank.pending), rank.rank))
+
+
+def failed_ranks(snapshot: Snapshot) -> list[Rank]:
+    """The first to fail comes first, and those that only lost a peer come last."""
+    order = {rank.rank: (rank.failure.from_peer, -rank.failure.age_seconds) for rank in snapshot.ranks if rank.failure}
+    return sorted((rank for rank in snapshot.ranks if rank.failure), key=lambda rank: order[rank.rank])
+
+
+def last_collectives(ranks: Sequence[Rank], most_ops: int) -> list[str]:
+    """One line for each set of ranks with the same recent history."""
+    histories: dict[str, list[int]] = {}
+    for rank in ranks:
+        several = len(rank.groups) > 1
+        done = [f"{op.op} #{op.position}" + f" (group {op.group})" * several for op in rank.last_ops[-most_ops:]]
+        still = [f"{op.op} #{op.position}" + f" (group {op.group})" * several for op in rank.pending[:2]]
+        parts = [f"{word} {', '.join(ops)}" for word, ops in (("finished", done), ("pending", still)) if ops]
+        if parts:
+            histories.setdefault("; ".join(parts), []).append(rank.rank)
+    return [f"{name_ranks(members)}: {text}" for text, members in histories.items()]
+
+
+def node_facts(node: Node) -> str:
+    facts = []
+    if node.cores is not None:
+        facts.append(f"{node.cores} cores")
+    if node.quota_cores is not None:
+        facts.append(f"a quota of {node.quota_cores:g} cores")
+    for name, free, total in (
+        ("memory", node.memory_available_bytes, node.memory_total_bytes),
+        ("/dev/shm", node.shm_free_bytes, node.shm_total_bytes),
+    ):
+        if free is not None and total is not None:
+            facts.append(f"{size(free)} of {size(total)} {name} free")
+    if node.oom_kills:
+        facts.append(f"{node.oom_kills} OOM kill{'s' * (node.oom_kills > 1)}")
+    if failing := sorted(name for name, up in node.collector_up.items() if not up):
+        facts.append(f"failing collectors: {', '.join(failing)}")
+    return f"{node.host}: {', '.join(facts) or 'nothing known'}"
+
+
+def gpu_facts(rank: int, gpu: Gpu) -> str:
+    facts = [gpu.fault or "lost"] if gpu.fault or gpu.lost else []
+    if gpu.utilization_ratio is not None:
+        facts.append(f"{gpu.utilization_ratio:.0%} busy")
+    if gpu.memory_used_bytes is not None and gpu.memory_total_bytes is not None:
+        facts.append(f"{size(gpu.memory_used_bytes)} of {size(gpu.memory_total_bytes)} used")
+    if gpu.sm_clock_hertz is not None:
+        facts.append(f"{gpu.sm_clock_hertz / 1e6:.0f} MHz")
+    if gpu.power_watts is not None:
+        facts.append(f"{gpu.power_watts:.0f} W")
+    if gpu.temperature_celsius is not None:
+        facts.append(f"{gpu.temperature_celsius:.0f} C")
+    if gpu.throttle_reasons:
+        facts.append(f"clocks held by {', '.join(gpu.throttle_reasons)}")
+    if gpu.xids:
+        facts.append(f"Xid {', '.join(gpu.xids)}")
+    return f"rank {rank}, {gpu.name or 'GPU'} ({gpu.uuid}): {', '.join(facts) or 'nothing known'}"
+
+
+def machine_facts(snapshot: Snapshot, verdict: Verdict) -> tuple[list[str], list[str]]:
+    """A line for each node and each GPU, the culprits' and the troubled first."""
+    hosts, culprits = {suspect.host for suspect in verdict.suspects}, set(verdict.culprits)
+    nodes = sorted(snapshot.nodes, key=lambda node: (node.host not in hosts, not node.oom_kills))
+    gpus = sorted(
+        ((rank.rank, rank.gpu) for rank in snapshot.ranks if rank.gpu),
+        key=lambda pair: (pair[0] not in culprits, not (pair[1].fault or pair[1].lost)),
+    )
+    return [node_facts(node) for node in nodes], [gpu_facts(*pair) for pair in gpus]

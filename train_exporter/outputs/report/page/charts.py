@@ -1,0 +1,151 @@
+"""The timeline of phases by rank, and step time, as inline SVG on one time axis."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from statistics import median
+
+from train_exporter.model.snapshot import Rank, Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.wording import duration, name_ranks, rank_ranges
+from train_exporter.outputs.report.page.markup import Markup, joined, tag
+from train_exporter.outputs.report.table import step_time
+
+# In the order they are stacked, from the bottom. Any other name is a phase that the user declared.
+_PHASES = {
+    "compute": "compute",
+    "peers": "waiting for peers",
+    "input": "waiting for input",
+    "checkpoint": "checkpoint",
+    "compile": "compile",
+    "declared": "your own phases",
+    "startup": "start-up",
+    "finishing": "finishing",
+}
+_COLUMNS = 120
+_MOST_ROWS = 16
+_MOST_CULPRIT_ROWS = 4
+_TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600)
+
+
+def charts(snapshot: Snapshot, verdict: Verdict) -> Markup:
+    """Empty until a rank has a timeline."""
+    ranks = [rank for rank in snapshot.ranks if rank.timeline]
+    span = max((each.age_seconds + each.seconds for rank in ranks for each in rank.timeline), default=0.0)
+    if span < 0.001:
+        return Markup()
+    culprits = set(verdict.culprits)
+    rows, seen = [], set[str]()
+    for members in _bands(ranks, culprits):
+        shares = _shares(members, span)
+        seen |= shares.keys()
+        numbers = [rank.rank for rank in members]
+        label = name_ranks(numbers) if len(numbers) < 3 else f"ranks {numbers[0]}-{numbers[-1]}"
+        rows.append(_row(label, _strip(shares, f"Phases of ranks {rank_ranges(numbers)}"), culprits >= set(numbers)))
+    keys = (tag("li", tag("i", class_=phase), words) for phase, words in _PHASES.items() if phase in seen)
+    banded = tag("p", "A row of several ranks shows their mean.", class_="note") if len(rows) < len(ranks) else ""
+    phases = tag("div", *rows, _axis(span), class_="chart", id="timeline")
+    return joined(
+        tag("section", tag("h2", "Phases by rank"), tag("ul", *keys, class_="legend"), phases, banded),
+        _step_times(ranks, span),
+    )
+
+
+def _bands(ranks: Sequence[Rank], culprits: set[int]) -> Iterator[list[Rank]]:
+    """Culprits have rows of their own, and neighbours share one when there are too many."""
+    singled = set([rank.rank for rank in ranks if rank.rank in culprits][:_MOST_CULPRIT_ROWS])
+    width = math.ceil(len(ranks) / _MOST_ROWS)
+    for _, band in groupby(
+        enumerate(ranks), lambda pair: (pair[0] // width, pair[1].rank if pair[1].rank in singled else -1)
+    ):
+        yield [rank for _, rank in band]
+
+
+def _shares(ranks: Sequence[Rank], span: float) -> dict[str, list[float]]:
+    """For each phase, its share of the ranks' time in each column."""
+    shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * _COLUMNS)
+    for rank in ranks:
+        for interval in rank.timeline:
+            total = sum(interval.phase_seconds.values())
+            end = min((1 - interval.age_seconds / span) * _COLUMNS, _COLUMNS)
+            start = max(end - interval.seconds / span * _COLUMNS, 0)
+            for phase, seconds in interval.phase_seconds.items():
+                if 0 < seconds <= total:
+                    columns, share = shares[phase if phase in _PHASES else "declared"], seconds / total / len(ranks)
+                    for column in range(int(start), math.ceil(end)):
+                        columns[column] += share * (min(end, column + 1) - max(start, column))
+    return shares
+
+
+def _strip(shares: dict[str, list[float]], label: str) -> Markup:
+    """Each phase is drawn from the floor to the top of its band, over the one above it."""
+    layers, tops = [], [0.0] * _COLUMNS
+    known = [sum(column) or 1.0 for column in zip(*shares.values(), strict=True)]  # the last column is partly known
+    for phase in (phase for phase in _PHASES if phase in shares):
+        tops = [top + share / whole for top, share, whole in zip(tops, shares[phase], known, strict=True)]
+        runs = groupby(round(100 - 100 * min(top, 1)) for top in tops)
+        outline = "".join(f"V{height}h{len(list(run))}" for height, run in runs)
+        layers.append(tag("path", tag("title", _PHASES[phase]), d=f"M0 100{outline}V100z", class_=phase))
+    return _svg(*reversed(layers), label=label, class_="strip")
+
+
+def _step_times(ranks: Sequence[Rank], span: float) -> Markup:
+    by_column: dict[int, list[float]] = defaultdict(list)
+    for rank in ranks:
+        elapsed, stepped = 0.0, False
+        for interval in rank.timeline:
+            elapsed += interval.seconds
+            if interval.steps > 0:
+                if stepped and elapsed > 0:  # what came before the first step is start-up
+                    by_column[round((1 - interval.age_seconds / span) * _COLUMNS)].append(elapsed / interval.steps)
+                elapsed, stepped = 0.0, True
+    if not by_column:
+        return Markup()
+    points = {column: median(by_column[column]) for column in sorted(by_column)}
+    ceiling = _round_up(max(points.values()))
+    outline = "L".join(f"{column} {100 - 100 * seconds / ceiling:.1f}" for column, seconds in points.items())
+    idle = min(rank.step_age_seconds for rank in ranks)
+    typical = median(points.values())
+    note, shade = f"Typically {step_time(typical)}.", Markup()
+    if idle > max(3 * typical, 2 * span / _COLUMNS, 3):
+        width = min(idle / span, 1) * _COLUMNS
+        shade = tag("rect", x=f"{_COLUMNS - width:.1f}", width=f"{width:.1f}", height=100, class_="idle")
+        note += f" No rank has taken a step for {duration(idle)} (shaded)."
+    plot = _svg(
+        shade,
+        tag("path", d="M0 50H120", class_="grid"),
+        tag("path", d=f"M{outline}h0", class_="line"),
+        label=note,
+        class_="plot",
+    )
+    scale = tag(
+        "div", *(tag("span", text) for text in (step_time(ceiling), step_time(ceiling / 2), "0")), class_="scale"
+    )
+    chart = tag("div", scale, plot, _axis(span), class_="chart", id="step-time")
+    return tag("section", tag("h2", "Step time"), tag("p", note, class_="note"), chart)
+
+
+def _round_up(seconds: float) -> float:
+    power = 10.0 ** math.floor(math.log10(max(seconds, 1e-4)))
+    return next(factor * power for factor in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10, 12) if factor * power >= seconds * 1.05)
+
+
+def _row(label: str, picture: Markup, culprit: bool) -> Markup:
+    return joined(tag("div", label, class_="label culprit" if culprit else "label"), picture)
+
+
+def _svg(*children: Markup, label: str, class_: str) -> Markup:
+    box = f"0 0 {_COLUMNS} 100"
+    return tag("svg", *children, viewBox=box, preserveAspectRatio="none", role="img", aria_label=label, class_=class_)
+
+
+def _axis(span: float) -> Markup:
+    tick = next((seconds for seconds in _TICK_SECONDS if span / seconds <= 6), math.ceil(span / 6))
+    marks = [tag("text", "0", x="100%", y=14, text_anchor="end")]
+    for age in range(tick, math.ceil(span), tick):
+        text = f"\u2212{age // 60} min" if tick % 60 == 0 else f"\u2212{age} s"
+        marks.append(tag("text", text, x=f"{100 - 100 * age / span:.1f}%", y=14, text_anchor="middle"))
+    return joined(tag("div"), tag("svg", *marks, class_="axis", aria_hidden="true"))

@@ -1,0 +1,94 @@
+"""One row of words for each rank, shared by `top` and the status page. Nothing here is escaped yet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from train_exporter.model.snapshot import Frame, Rank
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.wording import duration, place
+
+NUMERIC = frozenset({"Rank", "Steps", "Step time", "Input", "Peers", "Progress", "GPU"})
+MEANINGS = {
+    "Step time": "Mean time of recent steps",
+    "Input": "Share of recent time spent waiting for the DataLoader",
+    "Peers": "Share of recent time spent waiting for other ranks; on NCCL, by the GPU's clock",
+    "Progress": "Time since the last step, batch, backward pass or collective",
+    "GPU": "Utilisation",
+}
+
+
+def rank_table(ranks: Sequence[Rank], verdict: Verdict) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. An unknown value is blank, and a column of blanks is left out."""
+    places = {suspect.rank: suspect.where for suspect in verdict.suspects}
+    rows = [_row(rank, places.get(rank.rank)) for rank in ranks]
+    headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
+    return headings, [[row[heading] for heading in headings] for row in rows]
+
+
+def step_time(seconds: float) -> str:
+    return (
+        f"{seconds * 1000:.1f} ms"
+        if seconds < 0.01
+        else f"{seconds:.1f} s"
+        if 1 <= seconds < 100
+        else duration(seconds)
+    )
+
+
+def _row(rank: Rank, where: Frame | None) -> dict[str, str]:
+    # Until there is a recent stretch to go by, the whole run stands in for it.
+    phases = rank.recent_intervals[-1].phase_seconds if rank.recent_intervals else rank.phase_seconds
+    total = sum(phases.values())
+    steps = rank.recent_intervals[-1].steps if rank.recent_intervals else rank.step_durations.count
+    stepping = rank.recent_intervals[-1].seconds if rank.recent_intervals else rank.step_durations.total_seconds
+    waiting = _waiting_share(rank, phases)
+    utilization = rank.gpu.utilization_ratio if rank.gpu else None
+    return {
+        "Rank": str(rank.rank),
+        "Host": rank.host,
+        "State": _state(rank),
+        "Steps": str(rank.steps),
+        "Step time": step_time(stepping / steps) if steps > 0 else "",
+        "Input": f"{phases.get('input', 0) / total:.0%}" if total > 0 else "",
+        "Peers": "" if waiting is None else f"{waiting:.0%}",
+        "Progress": f"{duration(rank.progress_age_seconds)} ago" if rank.live else "",
+        "GPU": "" if utilization is None else f"{utilization:.0%}",
+        "Now in": place(where) if where else _waiting_in(rank),
+    }
+
+
+def _waiting_share(rank: Rank, phases: Mapping[str, float]) -> float | None:
+    if any(group.runs_ahead for group in rank.groups):  # then it is the GPU that waits, and the CPU cannot tell
+        time = rank.recent_intervals[-1].device if rank.recent_intervals else rank.device
+        return time.wait_seconds / time.seconds if time and time.seconds > 0 else None
+    total = sum(phases.values())
+    return phases.get("peers", 0) / total if total > 0 else None
+
+
+def _state(rank: Rank) -> str:
+    if rank.exit:
+        return (
+            "OOM-killed"
+            if rank.exit.oom_killed
+            else rank.state
+            if rank.state in ("finished", "cancelled", "failed")
+            else "gone"
+        )
+    if rank.frozen:
+        return "suspended" if rank.suspended else "frozen"
+    return rank.phase if rank.state == "running" else rank.state
+
+
+def _waiting_in(rank: Rank) -> str:
+    if rank.failure:
+        return f"raised {rank.failure.type}"
+    if not rank.live:
+        return ""
+    if rank.rendezvous:
+        return rank.rendezvous.call
+    if not rank.pending:
+        return ""
+    op = rank.pending[0]
+    peer = "" if op.peer is None else f" {'from' if op.op == 'recv' else 'to'} rank {op.peer}"
+    return f"{op.op} #{op.position}{peer}"

@@ -1,0 +1,32 @@
+"""Learns how a multiprocessing child ends, which neither `sys.excepthook` nor `atexit` hears of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from train_exporter.rank.patching import Patches
+
+
+def report_how_children_end(module: Any, patches: Patches, report: Callable[[BaseException | None], object]) -> None:
+    bootstrap = module.BaseProcess._bootstrap
+
+    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        users_run = self.run
+
+        def run() -> None:
+            del self.run  # the child may pickle its own Process object
+            try:
+                users_run()
+            except BaseException as error:
+                report(error)
+                raise
+            report(None)
+
+        if "run" not in vars(self):
+            with suppress(AttributeError):
+                self.run = run
+        return bootstrap(self, *args, **kwargs)
+
+    patches.replace(module.BaseProcess, "_bootstrap", _bootstrap)

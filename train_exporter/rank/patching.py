@@ -1,0 +1,103 @@
+"""Reversible changes to other modules, made when those have been imported."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+class Patches:
+    """Also a `sys.meta_path` finder, which finds nothing itself but learns when an awaited module has run."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._awaited: dict[str, list[Callable[[Any], object]]] = {}
+        self._finding: set[str] = set()
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self._awaited.clear()
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        while self._undo:
+            self._undo.pop()()
+
+    def replace(self, owner: Any, name: str, new: object) -> None:
+        """If someone wraps `new` in turn, it stays in place at undo, so it must then pass calls through."""
+        missing = object()
+        old = vars(owner).get(name, missing)
+        setattr(owner, name, new)
+
+        def restore() -> None:
+            if vars(owner).get(name) is new:
+                delattr(owner, name) if old is missing else setattr(owner, name, old)
+
+        self.on_undo(restore)
+
+    def replace_everywhere(self, module: Any, name: str, new: object) -> None:
+        """Also in every module that has done `from module import name`."""
+        old = getattr(module, name)
+        _rebind(name, old, new)
+        self.on_undo(lambda: _rebind(name, new, old))
+
+    def after_import(self, name: str, action: Callable[[Any], object]) -> None:
+        if name in sys.modules:
+            _run(action, sys.modules[name])
+            return
+        self._awaited.setdefault(name, []).append(action)
+        if self not in sys.meta_path:
+            sys.meta_path = [self, *sys.meta_path]  # a new list, since an import may be walking the old one
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._awaited or name in self._finding:
+            return None
+        self._finding.add(name)  # other hooks of this kind ask all finders again
+        try:
+            finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec.loader, lambda module: self._imported(name, module))  # type: ignore[assignment]
+        return spec
+
+    def _imported(self, name: str, module: Any) -> None:
+        for action in self._awaited.pop(name, ()):
+            _run(action, module)
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any, notify: Callable[[Any], None]) -> None:
+        self._loader, self._notify = loader, notify
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._notify(module)
+
+
+def _run(action: Callable[[Any], object], module: Any) -> None:
+    try:
+        action(module)
+    except Exception as error:
+        from train_exporter.system.terminal import warn
+
+        warn(f"cannot watch {module.__name__} ({type(error).__name__}: {error}); training is not affected")
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        try:
+            namespace = object.__getattribute__(module, "__dict__")  # getattr would wake lazy modules
+        except AttributeError:
+            continue
+        if type(namespace) is dict and namespace.get(name) is old:
+            namespace[name] = new

@@ -1,0 +1,41 @@
+"""Notices when an interactive session is idle."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from train_exporter.board import layout
+from train_exporter.rank.frames import current_frames, describe_stack
+from train_exporter.rank.recorder import Recorder
+
+if TYPE_CHECKING:
+    from train_exporter.rank.exporter import Exporter
+
+
+def install(exporter: Exporter, recorder: Recorder) -> bool:
+    """A notebook or REPL that waits for its user is not stalled. True in a notebook."""
+
+    def set_idle(idle: bool) -> None:
+        if recorder.slots[layout.IDLE] != idle:
+            recorder.slots[layout.PROGRESS_AT] = recorder.slots[layout.STEP_AT] = recorder.step_began = monotonic()
+            recorder.slots[layout.IDLE] = idle
+
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is not None:
+        for event, idle in (("pre_run_cell", False), ("post_run_cell", True)):
+
+            def callback(*_: object, idle: bool = idle) -> None:
+                set_idle(idle)
+
+            shell.events.register(event, callback)
+            exporter.patches.on_undo(lambda event=event, callback=callback: shell.events.unregister(event, callback))  # type: ignore[misc]
+    elif sys.flags.interactive or hasattr(sys, "ps1"):
+
+        def poll_prompt(now: float) -> None:
+            stack = describe_stack(current_frames().get(recorder.thread), most=1000)
+            set_idle(not any(function == "<module>" and file.startswith("<") for function, file, _ in stack))
+
+        recorder.tasks.append(("lifecycle", poll_prompt))
+    return shell is not None

@@ -1,0 +1,159 @@
+"""Hands the board to the node's watcher, and starts one if there is none. Nothing here blocks."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from time import monotonic
+from typing import Any
+
+from train_exporter.board.board import Board
+from train_exporter.launch.identity import Launch, digest
+from train_exporter.settings import SWITCH, Settings
+from train_exporter.system import sockets
+from train_exporter.system.descriptors import above_stdio, has_stderr
+from train_exporter.version import __version__
+
+_PR_SET_PTRACER = 0x59616D61
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# The second fork makes the watcher nobody's child, so that no launcher waits for it or kills it with a rank's tree.
+_WATCHER = (
+    "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[3]); "
+    "from train_exporter.watcher.main import main; main(int(sys.argv[2]))"
+)
+
+
+class WatcherLost(Exception):
+    pass
+
+
+class WatcherConnection:
+    def __init__(
+        self,
+        launch: Launch,
+        settings: Settings,
+        problems: list[str],
+        board: Board,
+        serve_on_thread: Callable[[socket.socket], Any],
+    ) -> None:
+        self._serve_on_thread = serve_on_thread if settings.serve == "rank" else None
+        scope = os.getpid() if self._serve_on_thread else None
+        self._name = "job/" + digest(repr((__version__, launch.key, settings.job, settings.listen, scope)))
+        self._hello = {
+            "type": "rank",
+            "since": monotonic(),
+            "launch": asdict(launch),
+            "settings": asdict(settings),
+            "problems": problems,
+        }
+        self._board = board
+        self._socket: socket.socket | None = None
+        self._listener: socket.socket | None = None
+        self._embedded: Any = None
+        self._starter: subprocess.Popen[bytes] | None = None
+        self._watcher_pid: int | None = None
+        self._retry_at, self._retry_seconds = 0.0, 0.2
+        self._prctl = ctypes.CDLL(None).prctl
+
+    def tend(self, now: float) -> str | None:
+        """Keeps the link up, and returns the type of the watcher's message if one has come."""
+        if self._starter is not None and self._starter.poll() is not None:
+            self._starter = None
+        if self._socket is None:
+            if now >= self._retry_at:
+                self._retry_at, self._retry_seconds = now + self._retry_seconds, min(self._retry_seconds * 2, 60.0)
+                with above_stdio():
+                    self._connect()
+            return None
+        message, _ = sockets.receive(self._socket)
+        if message is None:
+            self._socket.close()
+            self._socket = None
+            raise WatcherLost("the watcher has gone, so another is started")
+        if message.get("type") == "welcome":
+            self._retry_seconds = 1.0
+            self._watcher_pid = message["pid"]
+            self._allow_stack_reads()
+        return message.get("type")
+
+    def _connect(self) -> None:
+        try:
+            self._listener = sockets.listen(self._name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            self._start_watcher(self._listener)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        try:
+            link = sockets.connect(self._name)
+        except ConnectionRefusedError:  # the winner of the election has yet to listen
+            return
+        stderr = [2] if has_stderr() else []
+        if not sockets.send(link, self._hello, [self._board.fd, *stderr]):
+            link.close()
+            return
+        self._socket = link
+        if run_name := os.environ.get(sockets.RUN_VARIABLE):
+            with suppress(OSError), sockets.connect(run_name) as run:
+                sockets.send(run, {"watcher": self._name})
+
+    def _start_watcher(self, listener: socket.socket) -> None:
+        try:
+            if self._serve_on_thread is not None:
+                self._embedded = self._serve_on_thread(listener.dup())
+                return
+            self._starter = subprocess.Popen(
+                [sys.executable, "-c", _WATCHER, "train-exporter-watcher", str(listener.fileno()), _PACKAGE_PARENT],
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",  # the job's own modules must not shadow ours
+                env={**os.environ, SWITCH: "0", "PYTHONINSPECT": "", "PYTHONPATH": _absolute_python_path()},
+                start_new_session=True,
+            )
+        finally:
+            self._listener = None
+            listener.close()
+
+    def _allow_stack_reads(self) -> None:
+        """Yama's default lets only ancestors read a process, unless it names another reader."""
+        if self._watcher_pid is not None and self._serve_on_thread is None:
+            self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._watcher_pid), 0, 0, 0)
+
+    def close(self) -> None:
+        if self._socket is None:  # a rank that ends before its next try would never be known
+            with suppress(OSError):
+                self._hand_over()
+        if self._socket is not None:
+            self._socket.close()
+        if self._embedded is not None:
+            self._embedded.stop()
+        if self._starter is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._starter.wait(timeout=0.5)
+
+    def forked(self) -> None:
+        for inherited in (self._socket, self._listener):
+            if inherited is not None:
+                inherited.close()
+        if self._embedded is not None:
+            self._embedded.forked()
+        if self._starter is not None:
+            self._starter.returncode = 0  # it is the parent's to reap
+        self._allow_stack_reads()
+
+
+def _absolute_python_path() -> str:
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(entry for entry in entries if os.path.isabs(entry))

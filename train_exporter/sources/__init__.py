@@ -1,0 +1,1 @@
+"""Reads the machine from outside the ranks: processes, stacks and GPUs."""

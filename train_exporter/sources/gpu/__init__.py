@@ -1,0 +1,1 @@
+"""GPUs through NVML, and the network ports that connect them."""

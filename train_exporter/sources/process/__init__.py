@@ -1,0 +1,1 @@
+"""CPU time, memory and activity of processes, and the limits of their node."""

@@ -1,0 +1,133 @@
+"""Memory, /dev/shm, OOM kills and CPU quota as the job feels them: within its cgroup, v1 or v2.
+
+Limits are often set above the job's own cgroup (a pod, a Slurm job), so every ancestor is read and the tightest wins.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePosixPath
+
+from train_exporter.model.snapshot import Node
+
+
+class NodeReader:
+    """Reads the cgroup of the calling process, which the watcher shares with the rank that started it."""
+
+    def __init__(self, host: str, proc: str | Path = "/proc", root: str | Path = "/", shm: str | Path = "/dev/shm"):
+        """`root` is what the mount points in `proc`/self/mountinfo are relative to."""
+        self._host = host
+        self._proc = Path(proc)
+        self._shm = shm
+        self._memory = _cgroup_folders(self._proc, Path(root), "memory")
+        self._cpu = _cgroup_folders(self._proc, Path(root), "cpu")
+
+    def read(self) -> Node:
+        available, total = self._memory_bytes()
+        quota_cores, throttled_seconds = self._quota()
+        try:
+            shm = os.statvfs(self._shm)
+        except OSError:
+            shm = None
+        return Node(
+            self._host,
+            cores=os.cpu_count(),
+            memory_available_bytes=available,
+            memory_total_bytes=total,
+            # A tmpfs without a size limit reports no blocks at all.
+            shm_free_bytes=shm.f_bavail * shm.f_frsize if shm and shm.f_blocks else None,
+            shm_total_bytes=shm.f_blocks * shm.f_frsize if shm and shm.f_blocks else None,
+            oom_kills=self.oom_kills(),
+            quota_cores=quota_cores,
+            quota_throttled_seconds=throttled_seconds,
+        )
+
+    def oom_kills(self) -> int | None:
+        """In the job's cgroup where that is counted, else on the whole machine."""
+        for folder in self._memory:
+            for name in ("memory.events", "memory.oom_control"):
+                if (kills := _entry(f"{folder}/{name}", "oom_kill")) is not None:
+                    return kills
+        return _entry(f"{self._proc}/vmstat", "oom_kill")
+
+    def _memory_bytes(self) -> tuple[int | None, int | None]:
+        meminfo = _text(f"{self._proc}/meminfo")
+        machine = _value(meminfo, "MemTotal:")
+        totals = [] if machine is None else [machine * 1024]
+        available = [] if (free := _value(meminfo, "MemAvailable:")) is None else [free * 1024]
+        for folder in self._memory:
+            for limit_file, usage_file, prefix in (
+                ("memory.max", "memory.current", ""),
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            ):
+                limit = _number(f"{folder}/{limit_file}")
+                if limit is None or limit >= 1 << 60:  # v1 spells "no limit" as a huge number
+                    continue
+                totals.append(limit)
+                if (used := _number(f"{folder}/{usage_file}")) is not None:
+                    # Page cache is charged to the cgroup, but is given up on demand.
+                    stat = _text(f"{folder}/memory.stat")
+                    cache = sum(_value(stat, f"{prefix}{kind}_file") or 0 for kind in ("active", "inactive"))
+                    available.append(min(max(limit - used + cache, 0), limit))
+        return min(available, default=None), min(totals, default=None)
+
+    def _quota(self) -> tuple[float | None, float | None]:
+        quotas = []
+        for folder in self._cpu:
+            words = _text(f"{folder}/cpu.max").split() or [
+                _text(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+            ]
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append((int(words[0]) / int(words[1]), folder))
+        if not quotas:
+            return None, None
+        cores, folder = min(quotas, key=lambda quota: quota[0])
+        stat = _text(f"{folder}/cpu.stat")
+        for key, per_second in (("throttled_usec", 1e6), ("throttled_time", 1e9)):
+            if (throttled := _value(stat, key)) is not None:
+                return cores, throttled / per_second
+        return cores, None
+
+
+def _cgroup_folders(proc: Path, root: Path, controller: str) -> list[str]:
+    """Our cgroup's folder for this controller, then those of its visible ancestors."""
+    paths = {}
+    for line in _text(f"{proc}/self/cgroup").splitlines():
+        if len(parts := line.split(":", 2)) == 3:
+            paths.update(dict.fromkeys(parts[1].split(","), parts[2]))
+    v1 = controller in paths
+    if (path := paths.get(controller if v1 else "")) is None:
+        return []
+    for line in reversed(_text(f"{proc}/self/mountinfo").splitlines()):  # a later mount hides an earlier one
+        mount, _, source = (part.split() for part in line.partition(" - "))
+        if len(mount) < 5 or len(source) < 3:
+            continue
+        if (source[0] == "cgroup" and controller in source[2].split(",")) if v1 else source[0] == "cgroup2":
+            # A container may be shown only its own part of the tree.
+            own = PurePosixPath(path)
+            below = own.relative_to(mount[3]).parts if own.is_relative_to(mount[3]) and ".." not in own.parts else ()
+            top = root / mount[4].lstrip("/")
+            return [str(top.joinpath(*below[:depth])) for depth in range(len(below), -1, -1)]
+    return []
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _number(path: str) -> int | None:
+    text = _text(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _value(table: str, key: str) -> int | None:
+    words = f"\n{table}".partition(f"\n{key} ")[2].split(None, 1)
+    return int(words[0]) if words and words[0].isdecimal() else None
+
+
+def _entry(path: str, key: str) -> int | None:
+    return _value(_text(path), key)

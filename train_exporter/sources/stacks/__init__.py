@@ -1,0 +1,1 @@
+"""Python stacks of other processes, and what each thread is blocked on."""

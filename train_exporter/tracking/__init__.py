@@ -1,0 +1,1 @@
+"""Judgements that need the job's past: open incidents, learned stall limits and goodput."""

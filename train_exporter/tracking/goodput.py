@@ -1,0 +1,176 @@
+"""Keeps a node's account of wall time, from its first rank's start to its last rank's end, across restarts."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from train_exporter.model.snapshot import DeviceTime, Rank, Snapshot
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES
+from train_exporter.tracking.time_split import Splitter, Stretch, straggling_share
+
+CATEGORIES = ("productive", "startup", "input", "stragglers", "checkpoint", "compile", "stall", "restart", "other")
+_VERDICT_SECONDS = 5.0  # from the end of a rank's limit to the verdict, at most
+_PART_OF_STEPS_SHARE = 0.8
+_FIRST_SLOW_BUCKET = BUCKET_BOUNDS.index(0.01) + 1
+
+
+class Goodput:
+    """Totals never fall, so the time since a rank's last progress is booked once it is known to be a stall or not."""
+
+    def __init__(self) -> None:
+        self._totals = dict.fromkeys(CATEGORIES, 0.0)
+        self._undecided: deque[dict[str, float]] = deque()  # oldest first
+        self._splitter = Splitter()
+        self._before: dict[object, Rank] = {}
+        self._device_before: dict[object, DeviceTime | None] = {}
+        self._unreported_seconds = 0.0  # in steps, since every rank's GPU last reported a timed one
+        self._counted_until: float | None = None
+        self._restarted = self._sees_stragglers = False
+        self._stepping_stretches = 0
+        self._stretches_with: Counter[str] = Counter()  # by declared phase
+        self._declared_since_step: set[str] = set()
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        if self._counted_until is None:
+            return {}
+        known = self._sees_stragglers or self._totals["stragglers"] > 0
+        return {category: seconds for category, seconds in self._totals.items() if known or category != "stragglers"}
+
+    def update(self, snapshot: Snapshot, verdict: Verdict, now: float, communication_ratio: float = 1.0) -> None:
+        """`now` is monotonic."""
+        if not (ranks := snapshot.ranks):
+            return
+        if self._counted_until is None:
+            self._counted_until = now - max(sum(rank.phase_seconds.values()) + _gone_seconds(rank) for rank in ranks)
+        if self._before and self._before.keys().isdisjoint(map(_identity, ranks)):
+            self._restarted |= any(rank.state != "finished" for rank in self._before.values())
+        self._restarted |= snapshot.attempt > 0
+        until = now - min(map(_gone_seconds, ranks))
+        if (seconds := until - self._counted_until) > 1e-6:
+            present = [rank for rank in ranks if now - _gone_seconds(rank) > self._counted_until]
+            self._undecided.append(self._split(snapshot, present, seconds, communication_ratio))
+            self._counted_until = until
+        self._before = {_identity(rank): rank for rank in ranks}
+        self._decide(snapshot, verdict)
+
+    def _split(self, snapshot: Snapshot, ranks: Sequence[Rank], seconds: float, ratio: float) -> dict[str, float]:
+        self._learn_phases(ranks[0])
+        runs_ahead = any(group.runs_ahead for rank in ranks for group in rank.groups)
+        stretches = [self._stretch(rank, seconds) for rank in ranks]
+        if runs_ahead:
+            self._splitter.gpus_reported(self._straggling_seconds(ranks, stretches))
+        if any(rank.steps for rank in ranks):
+            comparable = all(rank.device for rank in ranks) and (len(ranks) > 1 or snapshot.complete)
+            self._sees_stragglers |= comparable or not runs_ahead
+        split = self._splitter.split(stretches, ratio, runs_ahead, snapshot.complete)
+        if self._restarted:
+            split["restart"] = split.pop("startup")
+        return split
+
+    def _straggling_seconds(self, ranks: Sequence[Rank], stretches: Sequence[Stretch]) -> float:
+        """By the GPU's clock, once each rank has a newly timed step to show."""
+        self._unreported_seconds += min(
+            stretch.seconds.get("compute", 0.0) + stretch.seconds.get("peers", 0.0) for stretch in stretches
+        )
+        news = (rank.device and rank.device.since(self._device_before.get(_identity(rank))) for rank in ranks)
+        if len(times := [time for time in news if time is not None]) < len(ranks):
+            return 0.0
+        # A rank's first report holds its start-up, in which ranks wait for each other for other reasons.
+        warm = all(_identity(rank) in self._device_before for rank in ranks)
+        self._device_before = {_identity(rank): rank.device for rank in ranks}
+        seconds, self._unreported_seconds = self._unreported_seconds, 0.0
+        # Timed steps that are only a sample stand for all steps since the last report.
+        if all(rank.timed_ratio == 1 for rank in ranks):
+            seconds = max(times, key=lambda time: time.wait_seconds / time.seconds).seconds
+        return straggling_share(times) * seconds if warm else 0.0
+
+    def _learn_phases(self, rank: Rank) -> None:
+        """A user's phase that comes with nearly every step, such as "forward", is part of the step."""
+        before = self._before.get(_identity(rank), Rank(0))
+        self._declared_since_step |= {name for name, seconds in _growth(before, rank).items() if seconds > 1e-6}
+        if rank.steps > before.steps:
+            self._stepping_stretches += 1
+            self._stretches_with.update(self._declared_since_step)
+            self._declared_since_step = set()
+
+    def _kind(self, phase: str) -> str:
+        if phase in PHASES:
+            return "other" if phase == "finishing" else phase
+        usual = self._stretches_with[phase] >= max(_PART_OF_STEPS_SHARE * self._stepping_stretches, 2)
+        return "compute" if usual else "other"
+
+    def _stretch(self, rank: Rank, seconds: float) -> Stretch:
+        known = self._before.get(_identity(rank))
+        before = known or Rank(0)
+        spent: dict[str, float] = {}
+        resting = (rank.idle or rank.suspended) and rank.steps == before.steps
+        for phase, growth in _growth(before, rank).items():
+            kind = "other" if resting else self._kind(phase)
+            spent[kind] = spent.get(kind, 0.0) + growth
+        # A new rank was started some time before or after this stretch began, and one that ended leaves a gap.
+        filler = "other" if known else "startup"
+        spent[filler] = max(spent.get(filler, 0.0) + seconds - sum(spent.values()), 0.0)
+        scale = seconds / sum(spent.values())
+        slow_batches = _slow_batches(rank) - _slow_batches(before)
+        return Stretch(
+            {kind: part * scale for kind, part in spent.items()},
+            max(rank.steps - before.steps, 0),
+            0 < slow_batches <= (rank.batches - before.batches) * 2 / 3,
+        )
+
+    def _decide(self, snapshot: Snapshot, verdict: Verdict) -> None:
+        live = [rank for rank in snapshot.ranks if rank.live]
+        stalled = bool(live) and verdict.kind in ("stall", "dead")
+        if all(rank.state not in ("starting", "running") for rank in snapshot.ranks):
+            self._disown_last(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
+        gaps = [min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in live if _due(rank)]
+        self._book_all_but(max(gaps, default=0.0) if not stalled else max(rank.progress_age_seconds for rank in live))
+        if stalled:
+            self._splitter.stalled()
+            # Ranks that wait for another node may be waiting for a healthy checkpoint there.
+            certain = verdict.conclusive or verdict.lasted_seconds >= snapshot.page_after_seconds
+            while self._undecided:
+                self._totals["stall" if certain else "stragglers"] += sum(self._undecided.pop().values())
+
+    def _disown_last(self, seconds: float) -> None:
+        """Training is over, so the time since the last step led to none."""
+        for split in reversed(self._undecided):
+            if (seconds := seconds - sum(split.values())) < 0:
+                return
+            split["other"] = split.get("other", 0.0) + split.pop("productive", 0.0)
+
+    def _book_all_but(self, last_seconds: float) -> None:
+        due = sum(sum(split.values()) for split in self._undecided) - last_seconds
+        while self._undecided and due > 0:
+            split = self._undecided.popleft()
+            length = sum(split.values())
+            share = due / length if due < length - 1e-9 else 1.0
+            for category, seconds in split.items():
+                self._totals[category] += max(seconds * share, 0.0)  # rounding must not make a counter fall
+            if share < 1:
+                self._undecided.appendleft({category: seconds * (1 - share) for category, seconds in split.items()})
+            due -= length
+
+
+def _due(rank: Rank) -> bool:
+    """Whether it is held to the usual stall limit. Under a longer one, time goes to its phase at once."""
+    return rank.state == "running" and rank.phase != "compile" and rank.declared_phase is None
+
+
+def _identity(rank: Rank) -> object:
+    return rank.process.pid if rank.process else rank.rank
+
+
+def _gone_seconds(rank: Rank) -> float:
+    return rank.exit.age_seconds if rank.exit else 0.0
+
+
+def _growth(before: Rank, rank: Rank) -> dict[str, float]:
+    return {name: max(total - before.phase_seconds.get(name, 0.0), 0.0) for name, total in rank.phase_seconds.items()}
+
+
+def _slow_batches(rank: Rank) -> int:
+    return sum(rank.loader_waits.counts[_FIRST_SLOW_BUCKET:])
