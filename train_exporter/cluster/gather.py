@@ -14,6 +14,7 @@ from train_exporter.model.errors import CommandError
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.outputs.http.endpoint import SecurityError
 from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
+from train_exporter.system.endpoints import local_endpoints
 
 _DEADLINE_SECONDS = 5.0
 _TARGETS_PER_SECOND = 100  # the deadline grows with the answers that one core has to take in
@@ -94,10 +95,7 @@ def _setting(arguments: argparse.Namespace, name: str) -> str | None:
 
 
 def _local_targets() -> list[Target]:
-    from train_exporter.watcher.ports import local_endpoints
-
-    wildcards = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-    if found := {Target(wildcards.get(host, host), port, discovered=True) for host, port in local_endpoints()}:
+    if found := [Target(host, port, discovered=True) for host, port in local_endpoints()]:
         return sorted(found, key=str)
     raise CommandError(
         "no job of yours runs under train-exporter on this machine\n"

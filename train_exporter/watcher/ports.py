@@ -1,10 +1,9 @@
-"""Chooses the watcher's port, and lets commands find the watchers of this machine."""
+"""Chooses the watcher's port."""
 
 from __future__ import annotations
 
 import errno
 import os
-import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Protocol
 from train_exporter.launch.identity import Launch
 from train_exporter.settings import DEFAULT_PORT, Settings, parse_address
 from train_exporter.system import sockets
+from train_exporter.system.endpoints import announcement
 from train_exporter.system.health import Health
 
 PORT_REQUEST = b"port"  # sent back if it is granted
@@ -22,22 +22,6 @@ _RETRY_SECONDS = 1.0
 
 class _Server(Protocol):
     def listen(self, host: str, port: int) -> None: ...
-
-
-def local_endpoints() -> list[tuple[str, int]]:
-    """The host and port of each of this user's watchers. Each announces its own in the name of an abstract socket."""
-    with suppress(OSError), open("/proc/net/unix", errors="replace") as table:
-        names = re.findall(rf" @{re.escape(sockets.full_name('port'))}/(\d+)/(\S*)$", table.read(), re.MULTILINE)
-        ours = ((port, host) for port, host in set(names) if _is_ours(f"port/{port}/{host}"))
-        return sorted(("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, int(port)) for port, host in ours)
-    return []
-
-
-def _is_ours(name: str) -> bool:
-    """Any user can bind any abstract name."""
-    with suppress(OSError), sockets.connect(name):
-        return True
-    return False
 
 
 class Port:
@@ -66,7 +50,7 @@ class Port:
             else:
                 self.number = port
                 with suppress(OSError):
-                    self.sign = sockets.listen(f"port/{port}/{self.host[:50]}")
+                    self.sign = sockets.listen(announcement(self.host, port))
                 self._health.worked("listen")
                 on_open()
                 return
@@ -85,8 +69,8 @@ class Port:
 
     def _ask_for(self, port: int) -> bool:
         """A watcher whose job is over gives its port up, or each new run would move away from Prometheus."""
-        for host in dict.fromkeys((self.host[:50], "", "127.0.0.1")):
-            with suppress(OSError), sockets.connect(f"port/{port}/{host}") as holder:
+        for host in dict.fromkeys((self.host, "", "127.0.0.1")):
+            with suppress(OSError), sockets.connect(announcement(host, port)) as holder:
                 holder.settimeout(2.0)
                 holder.send(PORT_REQUEST, socket.MSG_NOSIGNAL)
                 if holder.recv(16) == PORT_REQUEST:
