@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tests.cluster.job import start_job, targets
+from tests.integration.cluster.job import start_job, targets
 from tests.support.jobs import Job
 from tests.support.monitoring import monitoring
 from tests.support.nodes import cluster

@@ -21,7 +21,7 @@ ONE_SLOW_GPU = f"""
 @pytest.fixture
 def receiver():
     pytest.importorskip("opentelemetry.exporter.otlp.proto.http", reason="needs the extra otlp-http")
-    from tests.otel.collector import Collector
+    from tests.integration.outputs.otlp.collector import Collector
 
     yield (collector := Collector())
     collector.close()

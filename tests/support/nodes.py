@@ -18,7 +18,7 @@ from dataclasses import dataclass
 _SUBNETS = list(ipaddress.ip_network("198.18.0.0/16").subnets(new_prefix=28))  # reserved for test networks
 _NOT_ALLOWED = (
     "these tests make network namespaces, which takes root, or a user namespace: "
-    "unshare -Urn sh -c 'ip link set lo up && pytest tests/cluster'"
+    "unshare -Urn sh -c 'ip link set lo up && pytest tests/integration/cluster'"
 )
 
 

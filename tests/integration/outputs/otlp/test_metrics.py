@@ -1,0 +1,37 @@
+"""Every declared metric, pushed through the real exporter, against the scrape of the same snapshot."""
+
+import os
+import struct
+import time
+
+from tests.integration.outputs.otlp.collector import scraped_series
+from tests.support import samples
+from tests.support.generated import everything
+from tests.support.jobs import Metrics
+from train_exporter.outputs.metrics.catalog import collect
+from train_exporter.outputs.metrics.exposition import render
+from train_exporter.outputs.otlp.sending import MetricSender
+
+PROMETHEUS_STALE_MARKER = struct.pack("<Q", 0x7FF0000000000002)
+
+
+def test_pushed_series_match_scraped_ones_and_end_when_those_do(collector, monkeypatch):
+    receiver, states, reports = collector(), [everything(), samples.healthy(2), samples.healthy(2)], []
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        monkeypatch.delenv(name)
+    for name, value in receiver.env.items():
+        monkeypatch.setenv(name, value)
+    upcoming = iter(states)
+    sender = MetricSender("http/protobuf", {}, lambda *r: reports.append(r), lambda: (0, collect(*next(upcoming))))
+    sender.start()
+    for _ in states:
+        sender.push()
+        sender.flush(time.monotonic() + 60)
+    sender.stop()
+
+    assert reports == [("metrics", None, 0)] * 3
+    scrapes = [scraped_series(Metrics(render(*state)[0].decode())) for state in states]
+    assert (receiver.series(0), receiver.series(2)) == (scrapes[0], scrapes[2])
+    ended = {series: value for series, value in receiver.series(1).items() if series not in scrapes[1]}
+    assert "train_culprit_info" in {name for name, _ in ended}
+    assert {struct.pack("<d", value) for value in ended.values()} == {PROMETHEUS_STALE_MARKER}
