@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+import math
 import mmap
 import os
 from bisect import bisect_left
@@ -13,6 +14,7 @@ from typing import Any
 from train_exporter.board import layout
 from train_exporter.board.layout import EVENT_RECORD, RING_EVENTS, RING_HEAD, RING_OFFSET, STEPS, Cell
 from train_exporter.model.vocabulary import BUCKET_BOUNDS
+from train_exporter.system.memfd import memfd
 
 _MAP_FIXED = 0x10
 
@@ -31,6 +33,9 @@ class Board:
             raise
         self.slots: Any = memoryview(self.memory).cast("d")
         self._serials = count(1)
+        for slot, value in layout.VALUES.items():
+            if value.metadata["type"] == "gauge":
+                self.slots[slot] = math.nan  # tells a gauge that was never written from one that is 0
 
     def observe(self, histogram: int, seconds: float) -> None:
         slots = self.slots
@@ -85,12 +90,3 @@ class Board:
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p  # also resolves the symbol now: the loader's lock is unsafe after a fork
-
-
-def memfd() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("train-exporter")
-    # Conda's Python is built against a glibc without the call, though the machine's has it.
-    if (fd := int(_LIBC.memfd_create(b"train-exporter", 1))) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import mmap
 import struct
+from dataclasses import fields
 from typing import NamedTuple
 
+from train_exporter.model.board_values import BoardValues
 from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES
 
 MAX_PHASES = len(PHASES) + 16
@@ -27,6 +29,17 @@ def _take(count: int = 1) -> int:
     return _slots - count
 
 
+VALUES = {_take(): value for value in fields(BoardValues)}
+
+
+def slot_of(name: str) -> int:
+    """The slot of an entry of `BoardValues`. Look it up once, when the probe is installed."""
+    return {value.name: slot for slot, value in VALUES.items()}[name]
+
+
+STEPS, BATCHES, SAMPLES, TOKENS = map(slot_of, ("steps", "batches", "samples", "tokens"))
+LOADER_STARTUP_SECONDS, GC_SECONDS, COMPILES = map(slot_of, ("loader_startup_seconds", "gc_seconds", "compiles"))
+
 STARTED_AT = _take()
 HEARTBEAT_AT = _take()
 PROGRESS_AT = _take()
@@ -34,19 +47,12 @@ STEP_AT = _take()
 PHASE = _take()
 PHASE_SINCE = _take()
 IN_BACKWARD = _take()
-STEPS = _take()
-BATCHES = _take()
 SLOW_BATCHES = _take()
-SAMPLES = _take()
-TOKENS = _take()
 RING_HEAD = _take()
 AWAITED_WORKER = _take()  # its id + 1, or 0
 TRAINING_THREAD = _take()
 DECLARED_PHASE = _take()  # 0 if none is open
 DECLARED_LIMIT = _take()  # 0 if none applies
-LOADER_STARTUP_SECONDS = _take()
-GC_SECONDS = _take()
-COMPILES = _take()
 COMPILING = _take()
 UNTIMED_STEPS = _take()
 RETURNED_AT = _take()

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
 
+from train_exporter.model.board_values import BoardValues
 from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
 State = Literal["starting", "running", "finishing", "finished", "cancelled", "failed"]
-LIVE_STATES: tuple[State, ...] = ("starting", "running", "finishing")
-ENDED_STATES: tuple[State, ...] = ("finished", "cancelled", "failed")
 
 # What the kernel has a thread waiting for. "futex" is a wait that may be a lock, a collective or a device.
 Blocker = Literal["lock", "futex", "pipe", "socket", "disk", "file_lock", "sleep", "child", "terminal", "poll"]
@@ -233,7 +232,9 @@ class Interval:
 
 
 @dataclass(frozen=True, slots=True)
-class Rank:
+class Rank(BoardValues):
+    """Its single numbers, such as `steps`, are declared in `BoardValues`."""
+
     rank: int
     host: str = ""
     local_rank: int | None = None
@@ -244,15 +245,8 @@ class Rank:
     declared_phase: str | None = None  # the innermost `train_exporter.phase` that is open
     phase_seconds: Mapping[str, float] = field(default_factory=dict)  # never falls, and adds up to wall time
 
-    steps: int = 0
-    batches: int = 0
-    samples: int | None = None
-    tokens: int | None = None
     step_durations: Histogram = Histogram()
     loader_waits: Histogram = Histogram()
-    loader_startup_seconds: float = 0.0
-    gc_seconds: float = 0.0
-    compiles: int = 0
     collectives: tuple[OpTotals, ...] = ()
     timed_ratio: float = 1.0  # share of recent steps that were timed; only the GPU's clock leaves any out
     device: DeviceTime | None = None

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import Field, fields
+from operator import attrgetter
+from typing import Any
+
+from train_exporter.model.board_values import BoardValues
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.vocabulary import PHASES
-from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows, rank_value
+from train_exporter.outputs.metrics.model import Buckets, Compact, Metric, Rows, View, rank_rows, rank_value
 
 STEP_BOUNDS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 LOADER_BOUNDS = (0.001, 0.01, 0.1, 1.0)
@@ -56,6 +61,14 @@ def phases(rank: Rank, view: View) -> Rows:
         yield (phase if phase in named else "other",), seconds
 
 
+def _metric_of(value: Field[Any]) -> Metric:
+    about = value.metadata
+    compact: Compact = "yes" if about["compact"] else "no"
+    return rank_value(about["metric"], about["type"], about["help"], attrgetter(value.name), compact)
+
+
+# The entries of the table that are given no place of their own below come last.
+_from_table = {value.name: _metric_of(value) for value in fields(BoardValues)}
 METRICS = (
     info,
     world_size,
@@ -82,7 +95,7 @@ METRICS = (
         lambda rank: rank.limit_seconds if rank.live else None,
         "yes",
     ),
-    rank_value("train_steps_total", "counter", "Optimizer steps taken.", lambda rank: rank.steps, "yes"),
+    _from_table.pop("steps"),
     rank_value(
         "train_step_age_seconds",
         "gauge",
@@ -90,17 +103,7 @@ METRICS = (
         running_step_age,
         "yes",
     ),
-    rank_value("train_batches_total", "counter", "Batches read from a loader.", lambda rank: rank.batches),
-    rank_value(
-        "train_samples_total",
-        "counter",
-        "Samples read. Absent unless a batch's size is evident or given to step().",
-        lambda rank: rank.samples,
-        "yes",
-    ),
-    rank_value(
-        "train_tokens_total", "counter", "Tokens trained on. Absent unless known.", lambda rank: rank.tokens, "yes"
-    ),
+    *map(_from_table.pop, ("batches", "samples", "tokens")),
     rank_value(
         "train_step_duration_seconds",
         "histogram",
@@ -113,12 +116,7 @@ METRICS = (
         "Time the loop waited for each batch, without the start-up of workers.",
         lambda rank: Buckets.of(rank.loader_waits, LOADER_BOUNDS),
     ),
-    rank_value(
-        "train_dataloader_startup_seconds_total",
-        "counter",
-        "Time the loop waited for loader workers to start.",
-        lambda rank: rank.loader_startup_seconds,
-    ),
+    _from_table.pop("loader_startup_seconds"),
     phases,
     rank_value(
         "train_device_compute_seconds_total",
@@ -133,8 +131,5 @@ METRICS = (
         "The whole length of the timed steps, by the GPU's clock. Divide compute time by it to compare ranks.",
         lambda rank: rank.device.seconds if rank.device else None,
     ),
-    rank_value(
-        "train_gc_seconds_total", "counter", "Time in Python's garbage collector.", lambda rank: rank.gc_seconds
-    ),
-    rank_value("train_compiles_total", "counter", "Compilations by torch.compile.", lambda rank: rank.compiles),
+    *_from_table.values(),
 )

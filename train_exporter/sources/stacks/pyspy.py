@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 
-from train_exporter.board.board import memfd
 from train_exporter.system.deadline import within
+from train_exporter.system.memfd import memfd
 
 DENIED = "ptrace is denied, so py-spy cannot read the process (see `train-exporter doctor`)"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
@@ -101,15 +102,9 @@ class Member:
             phase_seconds=dict(
                 zip(names, self._clock.advance(totals, until - values[layout.STARTED_AT]), strict=False)
             ),
-            steps=int(values[layout.STEPS]),
-            batches=int(values[layout.BATCHES]),
-            samples=int(values[layout.SAMPLES]) or None,
-            tokens=int(values[layout.TOKENS]) or None,
+            **_board_values(values),
             step_durations=_histogram(values, layout.STEP_HISTOGRAM),
             loader_waits=_histogram(values, layout.LOADER_HISTOGRAM),
-            loader_startup_seconds=values[layout.LOADER_STARTUP_SECONDS],
-            gc_seconds=values[layout.GC_SECONDS],
-            compiles=int(values[layout.COMPILES]),
             collectives=_collectives(values),
             device=_device_time(values),
             idle=idle,
@@ -225,6 +220,16 @@ class Member:
             )
             for e in events
         )
+
+
+def _board_values(values: Sequence[float]) -> dict[str, Any]:
+    """The entries of `BoardValues` that have been written. The others keep their defaults."""
+    written = {}
+    for slot, value in layout.VALUES.items():
+        number = values[slot]
+        if not math.isnan(number) and (number or value.metadata["type"] == "gauge"):
+            written[value.name] = int(number) if value.type in (int, int | None) else number
+    return written
 
 
 def _histogram(values: Sequence[float], start: int) -> Histogram:
