@@ -7,27 +7,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from train_exporter.launch.job_names import digest, job_name
-from train_exporter.launch.launchers import (
-    LOOPBACK,
-    MPI_RANK,
-    Launcher,
-    ancestors,
-    find_launcher,
-    in_slurm_step,
-    number,
-)
-
-__all__ = [
-    "Launch",
-    "ancestors",
-    "claimed_local_rank",
-    "claimed_local_size",
-    "claimed_rank",
-    "claimed_world_size",
-    "digest",
-    "identify",
-]
+from train_exporter.launch.job_names import job_name
+from train_exporter.launch.launchers import LOOPBACK, MPI_RANK, Launcher, find_launcher, in_slurm_step, number
 
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")

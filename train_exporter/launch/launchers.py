@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from train_exporter.system import procfs
+
 LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 MPI_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _OPTIONS = ("nnodes", "rdzv_backend", "rdzv_endpoint", "control_port")  # torchrun's, and one of MPICH's proxy
@@ -75,14 +77,15 @@ def _process(kind: Kind, pid: int, environ: Mapping[str, str]) -> Launcher:
         namespace = os.readlink("/proc/self/ns/pid")
     except OSError:
         namespace = ""
+    stat = procfs.stat_or_none(pid)  # the start time tells the launcher from a later process with the same pid
     # Containers that share the host's network share abstract sockets too, but not their pids.
-    key = f"process {pid} {_stat(pid)[19:20]} {namespace}"
+    key = f"process {pid} {stat.started if stat else ''} {namespace}"
     return Launcher(kind, key, pid, _options(pid, environ) if kind in ("torchrun", "mpi") else {})
 
 
 def _options(pid: int, environ: Mapping[str, str]) -> dict[str, str]:
     """From the launcher's command line, else from the PET_* variables that torchrun reads."""
-    line, found = os.fsdecode(_read(pid, "cmdline") or b""), {}
+    line, found = procfs.read_or_empty(f"/proc/{pid}/cmdline"), {}
     for name in _OPTIONS:
         given = re.search(rf"\0--{name.replace('_', '[-_]')}[=\0]([^\0]*)", line)
         if value := given[1] if given else environ.get(f"PET_{name.upper()}"):
@@ -90,28 +93,9 @@ def _options(pid: int, environ: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def _read(pid: int, name: str) -> bytes | None:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return None
-
-
-def _stat(pid: int) -> list[str]:
-    return (_read(pid, "stat") or b"").rpartition(b")")[2].decode().split()
-
-
-def ancestors(pid: int) -> list[int]:
-    found = []
-    while (stat := _stat(pid)) and (pid := int(stat[1])) > 0:
-        found.append(pid)
-    return found
-
-
 def _first_ancestor_without(variable: str) -> int:
     pid = os.getpid()
-    for pid in ancestors(os.getpid()):
-        if f"\0{variable}=".encode() not in b"\0" + (_read(pid, "environ") or b""):
+    for pid in procfs.ancestors(os.getpid()):
+        if f"\0{variable}=" not in "\0" + procfs.read_or_empty(f"/proc/{pid}/environ"):
             break
     return pid

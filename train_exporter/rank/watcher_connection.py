@@ -15,7 +15,8 @@ from time import monotonic
 from typing import Any
 
 from train_exporter.board.board import Board
-from train_exporter.launch.identity import Launch, digest
+from train_exporter.launch.identity import Launch
+from train_exporter.launch.job_names import digest
 from train_exporter.settings import SWITCH, Settings
 from train_exporter.system import sockets
 from train_exporter.system.descriptors import above_stdio, has_stderr

@@ -8,6 +8,8 @@ import os
 import struct
 from contextlib import suppress
 
+from train_exporter.system import procfs
+
 _SYS_PIDFD_OPEN = 434
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
 
@@ -18,22 +20,19 @@ def open_pidfd(pid: int) -> int | None:
     return fd if fd >= 0 else None
 
 
-def _stat(pid: int) -> list[bytes]:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()
-    return []
-
-
 def has_ended(pid: int) -> bool:
-    stat = _stat(pid)
-    return not stat or (stat[0] in b"ZXx" and int(stat[17]) <= 1)
+    try:
+        stat = procfs.stat(f"/proc/{pid}")
+    except OSError:
+        return False  # we may be out of descriptors, which says nothing about the process
+    return stat is None or (stat.dead and stat.threads <= 1)  # other threads can outlive the main one
 
 
 def exit_status(pid: int, pidfd: int | None) -> int | None:
-    """The exit code, or minus the signal. On older kernels it is lost once the parent has reaped the process."""
-    stat = _stat(pid)
-    if len(stat) > 49 and stat[0] == b"Z":
-        return os.waitstatus_to_exitcode(int(stat[49]))
+    """The exit code, or minus the signal. Before Linux 6.15 it is lost once the parent has reaped the process."""
+    stat = procfs.stat_or_none(pid)
+    if stat and stat.wait_status is not None:
+        return os.waitstatus_to_exitcode(stat.wait_status)
     if pidfd is not None:
         with suppress(OSError):
             info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))

@@ -1,57 +1,100 @@
-"""Reads the files of /proc that the kernel answers from counters alone.
+"""Reads the small files of /proc and /sys. This is the only parser of /proc/PID/stat.
 
-None of these takes a process's memory lock, which a rank wedged in a driver or on a dead mount can hold for ever.
-`cmdline`, `environ`, `maps`, `smaps` and `mem` do, and must be read only under a deadline.
+The kernel answers most of them from counters. A process's `cmdline`, `environ`, `maps`, `smaps` and `mem` take its
+memory lock, which a rank that is stuck in a driver can hold for ever. Read those of a rank only under a deadline.
 """
 
 from __future__ import annotations
 
 import os
+import time
 from typing import NamedTuple
 
 _TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
+# Other errors, such as running out of descriptors, say nothing about the process and must not pass for its death.
+_GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class Stat(NamedTuple):
-    state: str  # the kernel's letter
+    state: str  # the kernel's letter, as `ps` shows it
+    parent: int
     faults: int
     user_seconds: float
     system_seconds: float
-    reaped_user_seconds: float  # of children that it has waited for
+    reaped_user_seconds: float  # the user time of children that the process has waited for
     threads: int
-    started: int  # in ticks since boot; with the pid, it identifies a process
+    started: int  # in clock ticks since boot; together with the pid, it identifies a process
+    wait_status: int | None  # how a zombie ended, encoded as by waitpid
+
+    @property
+    def dead(self) -> bool:
+        return self.state in "ZXx"
 
 
 def read(path: str) -> str:
-    """Empty if the file is missing or refused."""
+    """The first 8 KiB of a process's file, or "" if the process is gone or hidden. Other errors are raised."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             return os.read(descriptor, 8192).decode(errors="replace")
         finally:
             os.close(descriptor)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return ""  # anything else, such as running out of descriptors, must not pass for a process's death
+    except _GONE_OR_HIDDEN:
+        return ""
+
+
+def read_or_empty(path: str) -> str:
+    """The whole file, or "" after any error. This is for facts that may stay unknown."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
+    except OSError:
+        return ""
 
 
 def stat(folder: str) -> Stat | None:
-    """Of the process or thread with this folder in /proc, or None if it is gone."""
-    fields = read(f"{folder}/stat").rpartition(")")[2].split(None, 20)  # the name before it may hold anything
+    """The counters of the process or thread with this folder in /proc, or None if it is gone. Raises as `read` does."""
+    fields = read(f"{folder}/stat").rpartition(")")[2].split()  # the name before them may hold spaces and brackets
     if len(fields) < 20:
         return None
     return Stat(
         fields[0],
+        int(fields[1]),
         int(fields[7]) + int(fields[9]),
         int(fields[11]) * _TICK_SECONDS,
         int(fields[12]) * _TICK_SECONDS,
         int(fields[13]) * _TICK_SECONDS,
         int(fields[17]),
         int(fields[19]),
+        int(fields[49]) if fields[0] == "Z" and len(fields) > 49 else None,
     )
+
+
+def stat_or_none(process: int | str) -> Stat | None:
+    """The counters of a pid or of "self". It never raises, so None does not prove that the process is gone."""
+    try:
+        return stat(f"/proc/{process}")
+    except (OSError, ValueError):
+        return None
+
+
+def own_age_seconds() -> float:
+    """How long ago this process began, or 0 if /proc does not say. It never raises."""
+    own = stat_or_none("self")
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - own.started * _TICK_SECONDS) if own else 0.0
+
+
+def ancestors(pid: int) -> list[int]:
+    """The pids of the process's parent, grandparent and so on, as far as they can be read."""
+    found = []
+    while (process := stat_or_none(pid)) and process.parent > 0:
+        pid = process.parent
+        found.append(pid)
+    return found
 
 
 def thread_ids(pid: int) -> list[int]:
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except _GONE_OR_HIDDEN:
         return []

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.launch.identity import Launch, digest
+from train_exporter.launch.identity import Launch
+from train_exporter.launch.job_names import digest
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.http.endpoint import Endpoint, SecurityError

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
-import time
 from functools import cache, wraps
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -16,6 +14,7 @@ from train_exporter.rank.frames import describe_stack
 from train_exporter.rank.probes import prompt
 from train_exporter.rank.probes.failures import publish_failure, record_exception
 from train_exporter.rank.recorder import Recorder
+from train_exporter.system import procfs
 
 if TYPE_CHECKING:
     from train_exporter.rank.exporter import Exporter
@@ -23,12 +22,7 @@ if TYPE_CHECKING:
 
 def process_start() -> float:
     """When this process began, on the monotonic clock."""
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19])
-    except (OSError, ValueError, IndexError):
-        return monotonic()
-    return monotonic() - max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+    return monotonic() - procfs.own_age_seconds()
 
 
 def in_child_process() -> bool:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import glob
 from pathlib import Path
 
+from train_exporter.system.procfs import read_or_empty
+
 MOST_PHRASES = 4
 # The most telling first, since a port's phrase names only one.
 _ERROR_COUNTERS = {
@@ -53,7 +55,7 @@ def _trouble(port: Path, state: str) -> tuple[int, str] | None:
 
 def _errors(port: Path) -> str | None:
     for counter, words in _ERROR_COUNTERS.items():
-        text = _read(port / "counters" / counter)  # a port without the counter may say "N/A (no PMA)"
+        text = read_or_empty(f"{port}/counters/{counter}").strip()  # an adapter may lack it, or say "N/A (no PMA)"
         if text.isdecimal() and (count := int(text)):
             return words.format(count=count, s="" if count == 1 else "s") + " since boot"
     return None
@@ -61,12 +63,5 @@ def _errors(port: Path) -> str | None:
 
 def _state(file: Path) -> str:
     """The name in a line such as "4: ACTIVE", or "" if the kernel gives none."""
-    name = _read(file).rpartition(": ")[2]
+    name = read_or_empty(str(file)).strip().rpartition(": ")[2]
     return "" if name == "<unknown>" else name
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace").strip()
-    except OSError:  # adapters differ in which files they have, and some fail the read
-        return ""

@@ -9,6 +9,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from train_exporter.model.snapshot import Node
+from train_exporter.system.procfs import read_or_empty
 
 
 class NodeReader:
@@ -51,7 +52,7 @@ class NodeReader:
         return _entry(f"{self._proc}/vmstat", "oom_kill")
 
     def _memory_bytes(self) -> tuple[int | None, int | None]:
-        meminfo = _text(f"{self._proc}/meminfo")
+        meminfo = read_or_empty(f"{self._proc}/meminfo")
         machine = _value(meminfo, "MemTotal:")
         totals = [] if machine is None else [machine * 1024]
         available = [] if (free := _value(meminfo, "MemAvailable:")) is None else [free * 1024]
@@ -66,7 +67,7 @@ class NodeReader:
                 totals.append(limit)
                 if (used := _number(f"{folder}/{usage_file}")) is not None:
                     # Page cache is charged to the cgroup, but is given up on demand.
-                    stat = _text(f"{folder}/memory.stat")
+                    stat = read_or_empty(f"{folder}/memory.stat")
                     cache = sum(_value(stat, f"{prefix}{kind}_file") or 0 for kind in ("active", "inactive"))
                     available.append(min(max(limit - used + cache, 0), limit))
         return min(available, default=None), min(totals, default=None)
@@ -74,15 +75,15 @@ class NodeReader:
     def _quota(self) -> tuple[float | None, float | None]:
         quotas = []
         for folder in self._cpu:
-            words = _text(f"{folder}/cpu.max").split() or [
-                _text(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+            words = read_or_empty(f"{folder}/cpu.max").split() or [
+                read_or_empty(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
             ]
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
                 quotas.append((int(words[0]) / int(words[1]), folder))
         if not quotas:
             return None, None
         cores, folder = min(quotas, key=lambda quota: quota[0])
-        stat = _text(f"{folder}/cpu.stat")
+        stat = read_or_empty(f"{folder}/cpu.stat")
         for key, per_second in (("throttled_usec", 1e6), ("throttled_time", 1e9)):
             if (throttled := _value(stat, key)) is not None:
                 return cores, throttled / per_second
@@ -92,13 +93,13 @@ class NodeReader:
 def _cgroup_folders(proc: Path, root: Path, controller: str) -> list[str]:
     """Our cgroup's folder for this controller, then those of its visible ancestors."""
     paths = {}
-    for line in _text(f"{proc}/self/cgroup").splitlines():
+    for line in read_or_empty(f"{proc}/self/cgroup").splitlines():
         if len(parts := line.split(":", 2)) == 3:
             paths.update(dict.fromkeys(parts[1].split(","), parts[2]))
     v1 = controller in paths
     if (path := paths.get(controller if v1 else "")) is None:
         return []
-    for line in reversed(_text(f"{proc}/self/mountinfo").splitlines()):  # a later mount hides an earlier one
+    for line in reversed(read_or_empty(f"{proc}/self/mountinfo").splitlines()):  # a later mount hides an earlier one
         mount, _, source = (part.split() for part in line.partition(" - "))
         if len(mount) < 5 or len(source) < 3:
             continue
@@ -111,16 +112,8 @@ def _cgroup_folders(proc: Path, root: Path, controller: str) -> list[str]:
     return []
 
 
-def _text(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace")
-    except OSError:
-        return ""
-
-
 def _number(path: str) -> int | None:
-    text = _text(path).strip()
+    text = read_or_empty(path).strip()
     return int(text) if text.isdecimal() else None
 
 
@@ -130,4 +123,4 @@ def _value(table: str, key: str) -> int | None:
 
 
 def _entry(path: str, key: str) -> int | None:
-    return _value(_text(path), key)
+    return _value(read_or_empty(path), key)

@@ -65,7 +65,7 @@ class ProcessReader:
         if known is None:
             known = self._known[pid] = _Known(stat.started if stat else None)
         known.asked_at = now
-        if stat is None or stat.state in "ZXx" or stat.started != known.started:
+        if stat is None or stat.dead or stat.started != known.started:
             known.started = None
             return Process(pid)
 

@@ -89,7 +89,7 @@ def profile(
 
 def _alive(pid: int) -> bool:
     stat = procfs.stat(f"/proc/{pid}")
-    return stat is not None and stat.state not in "ZXx"
+    return stat is not None and not stat.dead
 
 
 def _threads(pid: int, traces: Sequence[Any]) -> list[Thread]:

@@ -11,7 +11,6 @@ from typing import Any
 from train_exporter.board import layout
 from train_exporter.board.device_progress import DeviceProgress
 from train_exporter.board.reader import BoardReader
-from train_exporter.launch.identity import ancestors
 from train_exporter.model.snapshot import (
     DeviceTime,
     Failure,
@@ -27,6 +26,7 @@ from train_exporter.model.snapshot import (
     Rendezvous,
 )
 from train_exporter.model.vocabulary import OPS, PEERS, PHASES, PROBES, SEND
+from train_exporter.system.procfs import ancestors
 from train_exporter.watcher.job.history import History
 from train_exporter.watcher.job.phase_clock import PhaseClock
 
