@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from statistics import fmean, median_low
+from statistics import fmean, median_high, median_low
 from typing import NamedTuple
 
 from train_exporter.model.snapshot import DeviceTime, Rank
@@ -51,6 +51,14 @@ def lags(ranks: Sequence[Rank]) -> dict[int, list[Lag]]:
 def mean(thirds: Sequence[Lag]) -> Lag:
     work_ratio, cost_ratio = fmean(lag.work_ratio for lag in thirds), fmean(lag.cost_ratio for lag in thirds)
     return Lag(work_ratio, cost_ratio, thirds[0].against_past)
+
+
+def straggling_share(times: Sequence[DeviceTime]) -> float:
+    """By the GPU's clock, the share of step time in which the usual rank waits for the slowest one's own work."""
+    working = [time.compute_seconds / time.seconds for time in times]
+    waiting = [time.wait_seconds / time.seconds for time in times]
+    slowest = working.index(max(working))
+    return max(min(working[slowest] - median_low(working), median_high(waiting) - waiting[slowest]), 0.0)
 
 
 def _timed_thirds(rank: Rank) -> list[DeviceTime]:

@@ -59,7 +59,7 @@ def first_failure(graph: WaitGraph) -> Finding | None:
         left = first.failure is not None or first.returned or (first.exit.status or 0) > 0
         cause = "gpu" if first.gpu_failed else "exited_early" if left else "dead"
         return Finding("dead", cause, [first.rank], first.exit.age_seconds, notes=notes)  # type: ignore[arg-type]
-    if first.overdue_seconds > 0:
+    if first.overdue:
         return Finding("stall", "exited_early", [first.rank], first.overdue_seconds, notes=notes)
     return Finding("healthy", "none")
 

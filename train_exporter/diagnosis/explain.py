@@ -12,10 +12,11 @@ from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.slowness import advice_for_healthy
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread, where_stopped, worker_frame
-from train_exporter.model.snapshot import Frame, Node, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Failure, Frame, Node, Process, Rank, Snapshot, Thread
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
 from train_exporter.model.wording import BLOCKERS, capitalised, duration, name_hosts, name_ranks, place
 
+RAISED = "Raised"  # opens the one line of a verdict that quotes an exception
 _MOST_WAITER_LINES = 3
 _DEVICE_ERROR = re.compile(r"\b(CUDA( driver)?|NCCL|HIP) error\b")
 
@@ -190,8 +191,8 @@ def _evidence(rank: Rank, where: Frame | None, finding: Finding, node: Node | No
     if finding.kind == "slow":
         yield from [f"The extra time goes to {place(where)}."] if where else []
     elif rank.failure is not None:
-        message = _telling_line(rank.failure.message)[:200]
-        yield f"Raised{at}: {rank.failure.type}" + (f": {message}" if message else "")
+        message = quoted_line(rank.failure)
+        yield f"{RAISED}{at}: {rank.failure.type}" + (f": {message}" if message else "")
     elif rank.live and rank.process is not None:
         awaited = awaited_worker(rank) if finding.cause == "dataloader" else None
         if awaited is not None:
@@ -210,10 +211,10 @@ def _evidence(rank: Rank, where: Frame | None, finding: Finding, node: Node | No
     yield from _shortages(node) if node else ()
 
 
-def _telling_line(message: str) -> str:
+def quoted_line(failure: Failure) -> str:
     """A CUDA error is followed by general hints. A loader worker's error comes after its traceback."""
-    lines = message.strip().splitlines() or [""]
-    return next((line for line in lines if _DEVICE_ERROR.search(line)), lines[-1])
+    lines = failure.message.strip().splitlines() or [""]
+    return next((line for line in lines if _DEVICE_ERROR.search(line)), lines[-1])[:200]
 
 
 def _shortages(node: Node) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from train_exporter.diagnosis.endings import is_victim
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.status import NEAR_TIMEOUT_SHARE
 from train_exporter.diagnosis.waits import collectives_over
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.verdict import Cause
@@ -16,7 +17,6 @@ _GRAVEST_FIRST: tuple[Cause, ...] = ("gpu", "frozen", "rendezvous", "dataloader"
 # Ranks that stop in the same step reach their limits a moment apart, and belong in one verdict.
 _TOGETHER_SECONDS = 1.0
 _HELD_SECONDS = 3.0
-NEAR_TIMEOUT_SHARE = 0.5
 
 
 def free_ranks(graph: WaitGraph) -> list[Rank]:
@@ -49,10 +49,10 @@ def stall_of(graph: WaitGraph, roots: Sequence[Rank]) -> Finding:
 
 def overdue_roots(graph: WaitGraph) -> Finding | None:
     # A rank whose GPU has failed seems to wait, like its peers, in an op that never completes.
-    if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu_failed and r.overdue_seconds > 0]:
+    if faulty := [r for r in graph.snapshot.ranks if r.live and r.gpu_failed and r.overdue]:
         return stall_of(graph, faulty)
     free = free_ranks(graph) or _by_elimination(graph)
-    if not any(rank.overdue_seconds > 0 for rank in free):
+    if not any(rank.overdue for rank in free):
         return None
     roots = [rank for rank in free if rank.overdue_seconds > -_TOGETHER_SECONDS]
     roots = [rank for rank in roots if rank.rank in graph.awaited] or list(_hindmost(graph, roots))

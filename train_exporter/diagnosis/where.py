@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 
-from train_exporter.model.snapshot import Frame, Hotspot, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Frame, Process, Rank, Thread
 
 _USER, _LIBRARY, _RUNTIME = range(3)
 _RUNTIME_FILE = re.compile(
@@ -38,13 +38,13 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
     return _innermost(frames, _USER) or _innermost(frames, _LIBRARY)
 
 
-def _workers_own(frames: Sequence[Frame]) -> list[Frame]:
+def worker_own_frames(frames: Sequence[Frame]) -> list[Frame]:
     """Below `_worker_loop`, a forked worker has its parent's frames."""
     return list(takewhile(lambda frame: frame.function != "_worker_loop", frames))
 
 
 def worker_frame(worker: Process, libraries: bool = False) -> Frame | None:
-    frames = _workers_own(thread.frames) if (thread := main_thread(worker)) else []
+    frames = worker_own_frames(thread.frames) if (thread := main_thread(worker)) else []
     return user_frame(frames) if libraries else _innermost(frames, _USER)
 
 
@@ -96,39 +96,6 @@ def _shares(processes: Sequence[Process], in_workers: bool = False) -> dict[Fram
     shares: dict[Frame, float] = defaultdict(float)
     for process in profiled:
         for spot in process.profile:
-            if frame := user_frame(_workers_own(spot.frames) if in_workers else spot.frames):
+            if frame := user_frame(worker_own_frames(spot.frames) if in_workers else spot.frames):
                 shares[frame] += spot.share / len(profiled)
     return shares
-
-
-def redacted(snapshot: Snapshot) -> Snapshot:
-    """Without exception text, and with no frames but those that a verdict could name."""
-    return replace(snapshot, ranks=tuple(_redacted_rank(rank) for rank in snapshot.ranks))
-
-
-def _redacted_rank(rank: Rank) -> Rank:
-    def only(frame: Frame | None) -> tuple[Frame, ...]:
-        return (frame,) if frame else ()
-
-    def reduced(process: Process, thread: Thread | None, frame: Frame | None, in_worker: bool) -> Process:
-        stacks = ((_workers_own(spot.frames) if in_worker else spot.frames, spot.share) for spot in process.profile)
-        return replace(
-            process,
-            threads=(replace(thread, name="", frames=only(frame)),) if thread else (),
-            profile=tuple(Hotspot(only(user_frame(frames)), share) for frames, share in stacks),
-        )
-
-    thread = training_thread(rank)
-    return replace(
-        rank,
-        pending=tuple(replace(op, frames=only(user_frame(op.frames))) for op in rank.pending),
-        failure=rank.failure and replace(rank.failure, message="", frames=only(user_frame(rank.failure.frames))),
-        process=rank.process and reduced(rank.process, thread, user_frame(thread.frames) if thread else None, False),
-        workers=tuple(reduced(worker, main_thread(worker), _shown_frame(worker), True) for worker in rank.workers),
-    )
-
-
-def _shown_frame(worker: Process) -> Frame | None:
-    """A library's frame stays one. Without it, a worker that is stuck in a library would seem to be idle."""
-    frame = worker_frame(worker, libraries=True)
-    return worker_frame(worker) or (frame and replace(frame, file=f".../site-packages/{frame.file}"))

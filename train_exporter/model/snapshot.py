@@ -293,6 +293,10 @@ class Rank(BoardValues):
         return self.progress_age_seconds - self.limit_seconds
 
     @property
+    def overdue(self) -> bool:
+        return self.overdue_seconds > 0
+
+    @property
     def gpu_failed(self) -> bool:
         return self.gpu is not None and self.gpu.fault is not None and not self.gpu.outlived
 

@@ -75,5 +75,15 @@ class Verdict:
         return self.kind != "healthy"
 
     @property
+    def is_stoppage(self) -> bool:
+        """Training has stopped, by a stall or by the loss of a rank."""
+        return self.kind in ("stall", "dead")
+
+    @property
+    def gist(self) -> tuple[object, ...]:
+        """Equal for two verdicts that conclude the same, whatever their times and wording."""
+        return self.kind, self.cause, self.culprits, self.conclusive
+
+    @property
     def page_due(self) -> bool:
         return self.is_incident and self.conclusive and self.lasted_seconds >= self.page_after_seconds

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from train_exporter.diagnosis.device_lag import straggling_share
 from train_exporter.model.snapshot import DeviceTime, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES
-from train_exporter.tracking.time_split import Splitter, Stretch, straggling_share
+from train_exporter.tracking.time_split import Splitter, Stretch
 
 CATEGORIES = ("productive", "startup", "input", "stragglers", "checkpoint", "compile", "stall", "restart", "other")
 _VERDICT_SECONDS = 5.0  # from the end of a rank's limit to the verdict, at most
@@ -123,7 +124,7 @@ class Goodput:
 
     def _decide(self, snapshot: Snapshot, verdict: Verdict) -> None:
         live = [rank for rank in snapshot.ranks if rank.live]
-        stalled = bool(live) and verdict.kind in ("stall", "dead")
+        stalled = bool(live) and verdict.is_stoppage
         if all(rank.state not in ("starting", "running") for rank in snapshot.ranks):
             self._disown_last(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
         gaps = [min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in live if _due(rank)]

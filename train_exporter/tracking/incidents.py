@@ -13,10 +13,6 @@ _GRAVITY = {"healthy": 0, "slow": 1, "near_timeout": 2, "stall": 3, "dead": 3}
 _SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
 
 
-def story(verdict: Verdict) -> tuple[object, ...]:
-    return verdict.kind, verdict.cause, verdict.culprits, verdict.conclusive
-
-
 def _decline(rank: Rank) -> int:
     """Grows with each sign that the rank is being brought to an end."""
     return rank.told_to_stop + (rank.failure is not None) + (rank.state in ("failed", "cancelled"))
@@ -37,7 +33,7 @@ class Tracker:
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> Incident | None:
         """Returns an incident that this has ended."""
-        confirmed = verdict.kind == "dead" or story(verdict) == story(self._previous)
+        confirmed = verdict.kind == "dead" or verdict.gist == self._previous.gist
         self._previous = verdict
         known, ended = self.open, None
         if known is not None:
@@ -65,7 +61,7 @@ class Tracker:
         """Ranks that die of a stall, by a timeout or by someone's hand, are no new story and no better evidence."""
         if known.verdict.kind == "slow":
             return False
-        if known.verdict.kind == "dead" and story(verdict) == story(known.verdict):
+        if known.verdict.kind == "dead" and verdict.gist == known.verdict.gist:
             return not any(rank.live for rank in snapshot.ranks)
         before = {rank.rank: rank for rank in known.snapshot.ranks}
         pairs = [(before.get(rank.rank, Rank(rank.rank)), rank) for rank in snapshot.ranks]
@@ -75,7 +71,7 @@ class Tracker:
             stopped = any(is_victim(rank) or rank.told_to_stop > earlier.told_to_stop for earlier, rank in pairs)
             return stopped and not (verdict.cause == "dead" and verdict.culprits == known.verdict.culprits)
         dying = any(_decline(rank) > _decline(earlier) for earlier, rank in pairs)
-        if story(verdict) == story(known.verdict):
+        if verdict.gist == known.verdict.gist:
             return dying or _places(verdict) < _places(known.verdict)
         dying = dying or "dead" in (verdict.kind, known.verdict.kind)
         return dying and (known.verdict.conclusive or not verdict.conclusive)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean, median, median_high, median_low
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from train_exporter.model.snapshot import DeviceTime, PastOp
+from train_exporter.model.snapshot import PastOp
 
 CAUSES = ("checkpoint", "compile", "startup", "other", "input")
 _USUAL_MARGIN = 1.5  # communication varies this much with nobody at fault
@@ -35,14 +35,6 @@ def communication_ratio(ops_by_rank: Sequence[Sequence[PastOp]]) -> float:
     shared = [seconds for seconds in durations.values() if len(seconds) > 1]
     total = sum(map(sum, shared))
     return sum(min(seconds) * len(seconds) for seconds in shared) / total if total else 1.0
-
-
-def straggling_share(times: Sequence[DeviceTime]) -> float:
-    """By the GPU's clock, the share of step time in which the usual rank waits for the slowest one's own work."""
-    working = [time.compute_seconds / time.seconds for time in times]
-    waiting = [time.wait_seconds / time.seconds for time in times]
-    slowest = working.index(max(working))
-    return max(min(working[slowest] - median_low(working), median_high(waiting) - waiting[slowest]), 0.0)
 
 
 class Splitter:

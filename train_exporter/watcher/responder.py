@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from train_exporter.diagnosis.status import may_abort
 from train_exporter.model.incident import Incident, Outcome
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
@@ -14,7 +15,7 @@ from train_exporter.outputs.report.text import verdict_text
 from train_exporter.settings import Settings
 from train_exporter.system.health import Health
 from train_exporter.system.terminal import printable
-from train_exporter.tracking.incidents import Tracker, story
+from train_exporter.tracking.incidents import Tracker
 from train_exporter.watcher.abort import abort
 from train_exporter.watcher.console import Console
 from train_exporter.watcher.job.local_job import LocalJob
@@ -77,7 +78,7 @@ class Responder:
     def _save(self, incident: Incident, now: float) -> None:
         ranks = incident.snapshot.ranks
         stacks = sum(bool(process and process.threads) for rank in ranks for process in (rank.process, *rank.workers))
-        content = (incident.detected_at, story(incident.verdict), incident.verdict.suspects, stacks)
+        content = (incident.detected_at, incident.verdict.gist, incident.verdict.suspects, stacks)
         if content != self._saved or now - self._saved_at > _RESAVE_SECONDS:
             self._saved, self._saved_at = content, now
             self._last_saved = replace(incident, snapshot=self._job.with_detail(incident.snapshot, now))
@@ -85,7 +86,7 @@ class Responder:
 
     def _print(self, incident: Incident) -> None:
         verdict = incident.verdict
-        content = (incident.detected_at, story(verdict), any(suspect.where for suspect in verdict.suspects))
+        content = (incident.detected_at, verdict.gist, any(suspect.where for suspect in verdict.suspects))
         if verdict.conclusive and (content[:2] != self._printed[:2] or content[2] > self._printed[2]):  # type: ignore[operator]
             self._printed = content
             path = printable(str(self._store.path_for(incident)))
@@ -106,16 +107,7 @@ class Responder:
 
     def _maybe_abort(self, verdict: Verdict, snapshot: Snapshot, now: float) -> None:
         live = [rank.process.pid for rank in snapshot.ranks if rank.live and rank.process]
-        # A rank that has died is reason enough only if the rest can get nowhere without it.
-        stalled = verdict.kind == "stall" or (
-            verdict.kind == "dead" and all(r.overdue_seconds > 0 for r in snapshot.ranks if r.live)
-        )
-        if (
-            self._settings.on_stall != "abort"
-            or not (stalled and live and verdict.page_due)
-            or verdict.working
-            or self._aborted
-        ):
+        if self._settings.on_stall != "abort" or self._aborted or not live or not may_abort(snapshot, verdict):
             return
         if self._abort_by is None:
             self._abort_by, self._saved = now + _SAVE_BEFORE_ABORT_SECONDS, ()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.simulated_boards import PLANTED, nodes_of, snapshot_of, with_failed_peers
 from tests.support.simulated_jobs import BLOCKED, ENDED, FROZEN, HEALTHY, MISMATCHED, PIPELINES, Job, Plan
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.diagnosis.where import redacted
+from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 
 CAUSES = {
     **dict.fromkeys(BLOCKED, "user_code"),
@@ -176,6 +176,7 @@ def test_neither_the_order_of_ranks_nor_redaction_changes_the_verdict(view, pick
 
     shuffled = replace(snapshot, ranks=tuple(pick.sample(snapshot.ranks, len(snapshot.ranks))))
     assert gist(diagnose(snapshot)) == gist(diagnose(shuffled)) == gist(diagnose(redacted(snapshot)))
+    assert redacted_verdict(diagnose(snapshot), snapshot) == diagnose(redacted(snapshot))
 
 
 @pytest.mark.parametrize("fault", FAULTS + HEALTHY)

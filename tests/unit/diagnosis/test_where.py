@@ -1,7 +1,8 @@
 import pytest
 
 from train_exporter.diagnosis.judge import diagnose
-from train_exporter.diagnosis.where import redacted, user_frame, where_stopped
+from train_exporter.diagnosis.redaction import redacted, redacted_verdict
+from train_exporter.diagnosis.where import user_frame, where_stopped
 from train_exporter.model.snapshot import Failure, Frame, Process, Rank, Snapshot, Thread
 
 PACKAGES = "/env/lib/python3.11/site-packages"
@@ -69,3 +70,13 @@ def test_redaction_removes_paths_messages_and_other_threads():
     failed = Rank(1, process=Process(10, threads=threads), failure=Failure("KeyError", "hunter2", (READ, MAIN)))
     text = repr(redacted(Snapshot("job", ranks=(loading(LIBRARY), failed))))
     assert not [secret for secret in ("/home/me", "/env", "hunter2", "upload") if secret in text]
+
+
+@pytest.mark.parametrize("frames", [(), (READ,), (Frame("read", "/data: new.py", 1),)])
+def test_a_verdict_that_has_outlived_its_exception_does_not_quote_it_to_strangers(frames):
+    failed = Rank(0, progress_age_seconds=60, failure=Failure("KeyError", "user: hunter2", frames))
+    verdict = diagnose(Snapshot("job", ranks=(failed,)))
+    assert "hunter2" in repr(verdict)
+    shown = redacted_verdict(verdict, Snapshot("job", ranks=(Rank(0),)))
+    assert "hunter2" not in repr(shown)
+    assert (shown.gist, shown.headline) == (verdict.gist, verdict.headline)

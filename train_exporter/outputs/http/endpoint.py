@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.http.access import SecurityError, from_own_user, has_token, read_token, server_tls
@@ -116,20 +117,15 @@ class Endpoint:
         def answer(path: str, trusted: bool) -> Response:
             if self._token and not trusted:
                 return _UNAUTHORIZED
-            snapshot, verdict = observe(True) if trusted else _for_strangers(observe(True)[0])
+            snapshot, verdict = observe(True) if trusted else _for_strangers(*observe(True))
             return (_status_page if path == "/" else _snapshot)(snapshot, verdict, None if trusted else WITHHELD)
 
         trusted = self._trusted(requests)
         return [answer(request.path, request in trusted) for request in requests]
 
 
-def _for_strangers(snapshot: Snapshot) -> tuple[Snapshot, Verdict]:
-    """The verdict is reached anew, since the watcher's may quote an exception."""
-    from train_exporter.diagnosis.judge import diagnose
-    from train_exporter.diagnosis.where import redacted
-
-    snapshot = redacted(snapshot)
-    return snapshot, diagnose(snapshot)
+def _for_strangers(snapshot: Snapshot, verdict: Verdict) -> tuple[Snapshot, Verdict]:
+    return redacted(snapshot), redacted_verdict(verdict, snapshot)
 
 
 def _status_page(snapshot: Snapshot, verdict: Verdict, withheld: str | None) -> Response:

@@ -4,37 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from train_exporter.model.snapshot import Rank
+from train_exporter.diagnosis.status import STATUSES, rank_statuses
 from train_exporter.model.wording import rank_ranges
 from train_exporter.outputs.metrics.collectives import LONG_WAIT_SECONDS
 from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
 from train_exporter.outputs.metrics.training import running_step_age
-
-STATUSES = ("moving", "overdue", "stalled", "finished", "cancelled", "failed", "victim")
-
-
-def _live_status(rank: Rank, view: View) -> str:
-    snapshot, verdict = view.snapshot, view.verdict
-    if rank.overdue_seconds <= 0:
-        return "moving"
-    if verdict.conclusive and verdict.kind in ("stall", "dead"):
-        return "stalled" if verdict.page_due else "overdue"
-    if snapshot.complete and verdict.conclusive:  # no stall in the whole job: they wait for a rank that makes progress
-        return "overdue"
-    page_after = max(snapshot.page_after_seconds, verdict.page_after_seconds)
-    return "stalled" if rank.overdue_seconds >= page_after else "overdue"
-
-
-def _status(rank: Rank, view: View, cancelled: bool) -> str:
-    if rank.state == "finished":
-        return "finished"
-    if rank.live and rank.state != "cancelled":
-        return _live_status(rank, view)
-    if cancelled:
-        return "cancelled"
-    # A launcher cancels the survivors of a crash, which makes no cancelled job.
-    innocent = rank.state == "cancelled" or (rank.failure is not None and rank.failure.from_peer)
-    return "victim" if innocent else "failed"
 
 
 @watcher_rows("train_watcher_world_size", "gauge", "Ranks in the job. The label lists those served here.", "ranks")
@@ -51,9 +25,8 @@ def world_size(view: View) -> Rows:
     "status",
 )
 def ranks(view: View) -> Rows:
-    if local := view.snapshot.ranks:
-        cancelled = view.verdict.kind != "dead" and any(rank.state == "cancelled" for rank in local)
-        counts = Counter(_status(rank, view, cancelled) for rank in local)
+    if view.snapshot.ranks:
+        counts = Counter(rank_statuses(view.snapshot, view.verdict))
         yield from (((status,), counts[status]) for status in STATUSES)
 
 
@@ -65,7 +38,7 @@ def ranks(view: View) -> Rows:
     "ranks",
 )
 def waiting_ranks(view: View) -> Rows:
-    overdue = {rank.rank for rank in view.snapshot.ranks if rank.overdue_seconds > 0}
+    overdue = {rank.rank for rank in view.snapshot.ranks if rank.overdue}
     by_op: dict[str, list[int]] = defaultdict(list)
     for waiters in view.verdict.waiters:
         if waiters.waited_seconds >= LONG_WAIT_SECONDS or not overdue.isdisjoint(waiters.ranks):

@@ -17,7 +17,6 @@ from train_exporter.outputs.otlp.forks import guard_forks
 from train_exporter.outputs.otlp.sending import FILE_OPTIONS, Collected, MetricSender, Sender, SpanSender
 from train_exporter.settings import Settings
 from train_exporter.system.terminal import printable
-from train_exporter.tracking.incidents import story
 
 if TYPE_CHECKING:
     from train_exporter.watcher.job.member import Member
@@ -34,7 +33,7 @@ class Otlp:
         self._late_problems: list[str] = []
         self._tick: Tick | None = None
         self._deadline: float | None = None  # set while the job is over
-        self._push_at, self._pushed = 0.0, story(Verdict())
+        self._push_at, self._pushed = 0.0, Verdict().gist
         job, instance = session.job, [session.job.host, session.job.name]
         if settings.serve == "rank":
             instance.append(str(first.pid))
@@ -66,7 +65,7 @@ class Otlp:
         self._tick = Tick(now, snapshot, verdict, {member.number or 0: member for member in self._session.job.ranks})
         if self._follower:
             self._follower.tell(self._tick)
-        news = (*story(verdict), verdict.page_due, sum(rank.live for rank in snapshot.ranks))
+        news = (*verdict.gist, verdict.page_due, sum(rank.live for rank in snapshot.ranks))
         if self._metrics and (now >= self._push_at or news != self._pushed):
             self._push_at, self._pushed = now + self._config.metric_interval_seconds - 0.05, news
             self._metrics.push()

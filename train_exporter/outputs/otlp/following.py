@@ -99,7 +99,7 @@ class Follower:
     def _stall_is_due(self, tick: Tick) -> bool:
         """Once for each stall, when the culprit's line is known or will not be."""
         verdict = tick.verdict
-        if verdict.kind not in ("stall", "dead"):
+        if not verdict.is_stoppage:
             self._stall_since, self._stall_sent = None, False
             return False
         self._stall_since = self._stall_since or tick.at

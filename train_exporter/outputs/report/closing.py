@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from train_exporter.diagnosis.device_lag import straggling_share
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.wording import duration
-from train_exporter.tracking.time_split import straggling_share
 
 _WORTH_A_CHANGE_SHARE, _WORTH_A_CHANGE_SECONDS = 0.05, 1.0
 _SHORT_RUN_SECONDS = 600.0  # in which paying once for start-up says nothing of a real run

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from train_exporter.board import layout
+from train_exporter.diagnosis.status import looks_stuck
 from train_exporter.diagnosis.where import awaited_worker
 from train_exporter.model.snapshot import Frame, Hotspot, Process, Rank, Thread
 from train_exporter.model.verdict import Verdict
@@ -22,7 +23,6 @@ from train_exporter.watcher.job.member import Member
 _WARY_SECONDS = 2.0  # before the limit runs out, from when the watcher looks more often
 _EARLY_SECONDS = 0.5  # before it, when stacks are taken so as to be there for the verdict
 _PING_SECONDS = 1.0
-_TIMEOUT_SHARE = 0.45
 _PATIENCE_SECONDS = 3.0
 _REFRESH_SECONDS = 30.0
 _PARALLEL = 4
@@ -60,11 +60,11 @@ class Evidence:
 
     def gather(self, members: Sequence[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
         live = [(member, rank) for member, rank in zip(members, ranks, strict=True) if rank.live and rank.process]
-        stuck = {member.pid: member.progress_at for member, rank in live if _looks_stuck(rank, _EARLY_SECONDS)}
-        self.suspicious = verdict.is_incident or any(_looks_stuck(rank, _WARY_SECONDS) for _, rank in live)
+        stuck = {member.pid: member.progress_at for member, rank in live if looks_stuck(rank, _EARLY_SECONDS)}
+        self.suspicious = verdict.is_incident or any(looks_stuck(rank, _WARY_SECONDS) for _, rank in live)
         if self.suspicious and now - self._pinged_at > _PING_SECONDS:
             self._pinged_at = now
-            _ping_devices([member for member, rank in live if _looks_stuck(rank, _WARY_SECONDS) and not rank.pending])
+            _ping_devices([member for member, rank in live if looks_stuck(rank, _WARY_SECONDS) and not rank.pending])
         self._suspected_at = (self._suspected_at or now) if stuck or verdict.is_incident else None
         if verdict.kind == "slow":
             self._gather_profiles([rank for _, rank in live], verdict, now)
@@ -132,15 +132,6 @@ class Evidence:
         ]
         for thread in self._batch:
             thread.start()
-
-
-def _looks_stuck(rank: Rank, early_seconds: float) -> bool:
-    if rank.overdue_seconds > -min(early_seconds, rank.limit_seconds / 2):
-        return True
-    timeouts = {group.name: group.timeout_seconds for group in rank.groups}
-    return any(
-        op.age_seconds > _TIMEOUT_SHARE * (op.timeout_seconds or timeouts.get(op.group) or 1e9) for op in rank.pending
-    )
 
 
 def _key_processes(rank: Rank) -> list[Process]:
