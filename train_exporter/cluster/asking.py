@@ -18,7 +18,7 @@ from train_exporter.cluster.targets import Target
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.outputs.codec import FormatError, decode, parse_document
 from train_exporter.outputs.http.access import SecurityError, check_pem, read_token
-from train_exporter.outputs.http.connection import HTTPS_ONLY
+from train_exporter.outputs.http.messages import HTTPS_ONLY
 from train_exporter.system.urls import network_problem
 
 _MOST_BYTES = 32 << 20
@@ -42,7 +42,7 @@ class Client:
     """Raises SecurityError if the token or the certificate cannot be read."""
 
     def __init__(self, token_file: str | None, certificate: str | None) -> None:
-        self._token = read_token(token_file) if token_file else None
+        self._token = read_token(token_file)
         self._certificate = certificate
         self._context = cache(self._new_context)
         if certificate:

@@ -12,7 +12,7 @@ from train_exporter.cluster.prometheus import Instance, find_instances
 from train_exporter.cluster.targets import Target, parse_targets
 from train_exporter.model.errors import CommandError
 from train_exporter.model.snapshot import Snapshot
-from train_exporter.outputs.http.endpoint import SecurityError
+from train_exporter.outputs.http.access import SecurityError
 from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
 from train_exporter.system.endpoints import local_endpoints
 

@@ -12,7 +12,7 @@ from train_exporter.diagnosis.judge import diagnose
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import name_hosts, name_ranks
-from train_exporter.outputs.http.endpoint import WITHHELD
+from train_exporter.outputs.http.messages import WITHHELD
 
 _START_SPREAD_SECONDS = 15.0
 

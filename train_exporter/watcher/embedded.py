@@ -16,6 +16,7 @@ _IMPORTED_ON_FIRST_USE = (
     "hmac",
     "importlib.metadata",
     "train_exporter.outputs.discovery",
+    "train_exporter.outputs.http.connection",
     "train_exporter.outputs.metrics.exposition",
     "train_exporter.outputs.incidents.notify",
     "train_exporter.outputs.report.page.document",

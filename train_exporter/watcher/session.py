@@ -13,7 +13,8 @@ from train_exporter.launch.identity import Launch
 from train_exporter.launch.job_names import digest
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.outputs.http.endpoint import Endpoint, SecurityError
+from train_exporter.outputs.http.access import SecurityError
+from train_exporter.outputs.http.endpoint import Endpoint
 from train_exporter.outputs.otlp.start import start_otlp
 from train_exporter.outputs.report.closing import closing_lines
 from train_exporter.settings import DEFAULT_PORT, Settings

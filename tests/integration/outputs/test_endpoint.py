@@ -20,10 +20,12 @@ from tests.support.evidence import get, serving
 from tests.support.waiting import free_port, wait_for
 from train_exporter.model.snapshot import Failure, Snapshot
 from train_exporter.outputs.codec import decode
-from train_exporter.outputs.http.endpoint import Endpoint, SecurityError, check_security
-from train_exporter.outputs.http.loop import MOST_CONNECTIONS
+from train_exporter.outputs.http.access import SecurityError, load_security
+from train_exporter.outputs.http.endpoint import Endpoint
+from train_exporter.outputs.http.server import MOST_CONNECTIONS
 from train_exporter.settings import Settings
 
+ROOT = Path(__file__).parents[3]
 STRANGER = {"Host": "pages.example"}  # what a browser sends for a page whose domain was pointed at this node
 TOKEN = {"Authorization": "Bearer s3cret"}
 
@@ -76,6 +78,50 @@ def test_garbage_is_refused_quietly(served, garbage, capfd):
         assert connect(stack, served.port, garbage).recv(10) == b"HTTP/1.1 4"
     assert get(served.port, "/healthz").status == 200
     assert (served.health.lines, capfd.readouterr().err) == ([], "")
+
+
+def test_a_malformed_header_cannot_hide_a_proxy(served):
+    with ExitStack() as stack:
+        sock = connect(stack, served.port, b"GET /snapshot HTTP/1.1\r\nBad name: 1\r\nVia: proxy\r\n\r\n")
+        assert sock.recv(12) == b"HTTP/1.1 400"
+
+
+def test_a_request_may_arrive_in_pieces_but_not_for_ever(served, monkeypatch):
+    with ExitStack() as stack:
+        slow = connect(stack, served.port, b"GET /healthz HTTP/1.1\r\n\r")
+        assert get(served.port, "/healthz").status == 200
+        slow.sendall(b"\n")
+        assert slow.recv(12) == b"HTTP/1.1 200"
+        monkeypatch.setattr("train_exporter.outputs.http.connection._REQUEST_SECONDS", 0.1)
+        assert connect(stack, served.port, b"GET /healthz HTTP/1.1\r\n").recv(1) == b""
+
+
+def test_a_large_answer_over_tls_arrives_whole_and_ends_cleanly(tmp_path):
+    files, authority = evidence.security_files(tmp_path)
+    snapshot, verdict = samples.healthy(1)
+    with serving((replace(snapshot, silent_hosts=("x" * 20_000_000,)), verdict), **files) as served:
+        tls, raw = ssl.create_default_context(cafile=authority), socket.create_connection(("127.0.0.1", served.port))
+        with tls.wrap_socket(raw, server_hostname="127.0.0.1", suppress_ragged_eofs=False) as sock:
+            sock.sendall(b"GET /snapshot HTTP/1.1\r\n\r\n")
+            assert sock.recv(12) == b"HTTP/1.1 200"
+            assert get(served.port, "/metrics", tls=tls).status == 200
+            body = sock.makefile("rb").read().partition(b"\r\n\r\n")[2]
+    assert json.loads(body)["snapshot"]["silent_hosts"] == ["x" * 20_000_000]
+
+
+def test_callers_that_leave_do_not_kill_a_program_that_dies_of_sigpipe():
+    program = f"""
+import signal, socket
+from {evidence.__name__} import get, serving
+from tests.support import samples
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+with serving(samples.healthy()) as served:
+    for _ in range(5):
+        with socket.create_connection(("127.0.0.1", served.port)) as sock:
+            sock.sendall(b"GET /metrics HTTP/1.1\\r\\n\\r\\n")
+    print(get(served.port, "/metrics").status)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True, timeout=120) == "200\n"
 
 
 def test_a_failure_to_observe_is_a_500_and_one_line(served):
@@ -165,8 +211,7 @@ with serving(samples.healthy()) as served:
         os._exit(sockets() != before)
     print(os.waitpid(child, 0)[1], get(served.port, "/metrics").status)
 """
-    root = Path(__file__).parents[3]
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True, timeout=120) == "0 200\n"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True, timeout=120) == "0 200\n"
 
 
 def test_all_interfaces_means_ipv4_and_ipv6_and_we_are_known_on_both():
@@ -270,7 +315,7 @@ def test_nothing_is_served_with_unusable_security_settings(tmp_path, name, spoil
     spoil(Path(files[name])) if spoil else files.pop(name)
     settings, port = Settings(**files), free_port()
     with pytest.raises(SecurityError, match=problem):
-        check_security(settings)
+        load_security(settings)
     with pytest.raises(SecurityError, match=problem):
         Endpoint(settings, evidence.logging_health(), lambda _: samples.healthy()).listen("127.0.0.1", port)
     socket.create_server(("127.0.0.1", port)).close()

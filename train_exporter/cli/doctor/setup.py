@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from train_exporter import settings as declared
 from train_exporter.cli.doctor.check import CheckResult
-from train_exporter.outputs.http.endpoint import SecurityError, check_security
+from train_exporter.outputs.http.access import SecurityError, load_security
 from train_exporter.settings import DEFAULT_PORT, SWITCH, Settings
 from train_exporter.system.deadline import within
 
@@ -26,7 +26,7 @@ def variables(environ: Mapping[str, str]) -> Iterator[CheckResult]:
     findings = [CheckResult("problem", problem, "Correct or unset it") for problem in problems]
     findings += [CheckResult("warning", line, "Correct or unset it") for line in declared.misspelt_variables(environ)]
     try:
-        check_security(settings)
+        load_security(settings)
     except SecurityError as error:
         findings.append(CheckResult("problem", str(error), "Until that is corrected, a job trains but serves nothing"))
     # Names only: a notify URL is a secret, and this output gets pasted into tickets.

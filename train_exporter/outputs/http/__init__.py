@@ -1,1 +1,1 @@
-"""The small HTTP server behind the endpoint."""
+"""The HTTP endpoint: its routes, who may see what, and the server behind them."""

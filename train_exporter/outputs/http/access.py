@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from train_exporter.outputs.http.connection import Address, Request
+from train_exporter.outputs.http.messages import Address, Request
 from train_exporter.settings import Settings
 from train_exporter.system.files import read_regular
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it takes 2 MB, which a watcher without TLS does without
     import ssl
 
 
@@ -23,7 +23,14 @@ class SecurityError(Exception):
     """A security setting cannot be used, so nothing is served."""
 
 
-def read_token(path: str) -> str:
+def load_security(settings: Settings) -> tuple[str | None, ssl.SSLContext | None]:
+    """The server's token and TLS context, each None unless it is set. Raises SecurityError."""
+    return read_token(settings.token_file), _server_tls(settings.tls_cert, settings.tls_key)
+
+
+def read_token(path: str | None) -> str | None:
+    if not path:
+        return None
     try:
         token = read_regular(path, 4096).decode("utf-8-sig").strip()
     except OSError as error:
@@ -38,16 +45,16 @@ def read_token(path: str) -> str:
 
 
 def check_pem(setting: str, path: str) -> None:
-    """OpenSSL's own errors name neither the file nor the cause, and it would wait for ever on a pipe."""
+    """Call this before OpenSSL reads a file: its errors name neither file nor cause, and it hangs on a pipe."""
     try:
-        if b"-----BEGIN" not in (content := read_regular(path, 1 << 20)):
-            raise SecurityError(f"{setting} {path} is {'not in PEM format' if content.strip() else 'empty'}")
+        content = read_regular(path, 1 << 20)
     except OSError as error:
         raise SecurityError(f"cannot read {setting} {path}: {error.strerror}") from None
+    if b"-----BEGIN" not in content:
+        raise SecurityError(f"{setting} {path} is {'not in PEM format' if content.strip() else 'empty'}")
 
 
-def server_tls(settings: Settings) -> ssl.SSLContext | None:
-    certificate, key = settings.tls_cert, settings.tls_key
+def _server_tls(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
     if not (certificate or key):
         return None
     if not (certificate and key):
@@ -72,8 +79,8 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
 
 
 def has_token(request: Request, token: str) -> bool:
-    """As a bearer token or, since that is all a browser can send, as the password of any user."""
-    from hmac import compare_digest
+    """The token may come as a bearer token or, since a browser can send nothing else, as any user's password."""
+    from hmac import compare_digest  # it loads OpenSSL
 
     scheme, _, offered = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":
@@ -87,7 +94,7 @@ def has_token(request: Request, token: str) -> bool:
 
 
 def from_own_user(requests: Iterable[Request]) -> set[Request]:
-    """Those sent from a socket of our user on this node. The kernel's table is read once for all of them."""
+    """The requests that come from a socket of our user on this node. One reading of /proc/net serves them all."""
     wanted: dict[tuple[str, str], Request] = {}
     for request in requests:
         if _may_be_local(request):
@@ -104,11 +111,12 @@ def from_own_user(requests: Iterable[Request]) -> set[Request]:
 
 
 def _may_be_local(request: Request) -> bool:
+    """Whether the owner of the calling socket would tell us who is really asking."""
     if not (_ip(request.peer).is_loopback or _ip(request.peer) == _ip(request.local)):
         return False
     if any(name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip", "via")):
         return False  # the socket is a proxy's, and the caller may be anyone
-    # A web page in the user's browser can point its own domain at this node, but not change the name that it sends.
+    # A hostile web page can point its domain at this node (DNS rebinding), but the browser still sends that domain.
     host = request.headers.get("host", "localhost").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     with suppress(ValueError):
@@ -123,7 +131,7 @@ def _ip(address: Address) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def _spellings(address: Address) -> list[str]:
-    """As /proc/net/tcp and tcp6 write it: 32-bit words in the machine's byte order."""
+    """The address as /proc/net/tcp and tcp6 write it: in 32-bit words, each in the machine's byte order."""
     packed = _ip(address).packed
     forms = [packed, bytes(10) + b"\xff\xff" + packed] if len(packed) == 4 else [packed]
     return [

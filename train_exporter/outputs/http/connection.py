@@ -1,173 +1,123 @@
-"""One request and its response, over a socket that never blocks."""
+"""One request and its response on a socket that never blocks. `http.server` speaks the HTTP, and `ssl` the TLS."""
 
 from __future__ import annotations
 
+import re
+import select
 import socket
+import ssl
 import time
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from http import HTTPStatus
-from typing import TYPE_CHECKING
+from http.server import BaseHTTPRequestHandler
+from io import BytesIO
 
-if TYPE_CHECKING:
-    import ssl
+from train_exporter.outputs.http.messages import HTTPS_ONLY, Address, Request, Response, plain
 
-Address = tuple[str, int]
-
-HTTPS_ONLY = "This endpoint speaks HTTPS."
-_LONGEST_REQUEST = 32 << 10
-_CHUNK = 64 << 10
-_TLS_HANDSHAKE = b"\x16"
+_REQUEST_SECONDS, _RESPONSE_SECONDS = 10.0, 30.0
+_MOST_REQUEST_BYTES = 32 << 10
+_CHUNK_BYTES = 64 << 10
+_TLS_FIRST_BYTE = b"\x16"
+_COMMON_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"), ("Connection", "close"))
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    method: str
-    path: str
-    headers: Mapping[str, str]  # by lower-case name
-    peer: Address
-    local: Address
-    began: float  # time.monotonic()
+class _Handler(BaseHTTPRequestHandler):
+    """The standard library's handler, on buffers in memory so that it never waits for a caller."""
 
-    @property
-    def accepts_gzip(self) -> bool:
-        for offer in self.headers.get("accept-encoding", "").lower().replace(" ", "").split(","):
-            coding, _, weight = offer.partition(";q=")
-            if coding == "gzip":
-                return not weight or bool(weight.strip("0."))
-        return False
+    protocol_version = request_version = "HTTP/1.1"
+    wfile: BytesIO
 
+    def __init__(self, received: bytes = b"") -> None:
+        self.rfile, self.wfile = BytesIO(received), BytesIO()
+        self.raw_requestline = self.rfile.readline()
 
-@dataclass
-class Response:
-    """May be shared by many connections."""
-
-    status: int
-    body: bytes
-    content_type: str = "text/plain; charset=utf-8"
-    headers: tuple[str, ...] = field(default=())
-    delivered: Callable[[Request], None] | None = None  # called once a caller has been sent all of the body
-
-    @cached_property
-    def gzipped(self) -> bytes:
-        compressor = zlib.compressobj(3, wbits=31)
-        return compressor.compress(self.body) + compressor.flush()
-
-
-def plain(status: int, text: str, *headers: str) -> Response:
-    return Response(status, f"{text}\n".encode(), headers=headers)
+    def send_error(self, *_: object, **__: object) -> None:
+        """The base class would log to stderr, which may be a rank's."""
 
 
 class Connection:
-    """Any method may raise OSError, after which only `close` is of use."""
+    """`route` returns the response to a request, or None if `respond` will be called later."""
 
-    def __init__(self, sock: socket.socket, peer: Address, tls: ssl.SSLContext | None) -> None:
-        self.socket, self.peer = sock, peer
-        self.since = time.monotonic()  # when it connected, or its request or response began
+    def __init__(
+        self,
+        sock: socket.socket,
+        peer: Address,
+        tls: ssl.SSLContext | None,
+        route: Callable[[Connection, Request], Response | None],
+    ) -> None:
+        self.socket, self.peer, self._tls, self._route = sock, peer, tls, route
+        self.deadline = time.monotonic() + _REQUEST_SECONDS
+        self.awaited_event = select.POLLIN  # 0 while it waits for its response to be made
         self.request: Request | None = None
         self.response: Response | None = None
-        self._context = tls
-        self._tls: ssl.SSLObject | None = None
         self._received = b""
-        self._wire = memoryview(b"")  # ready for the socket
-        self._unsent = memoryview(b"")  # of the body, not yet encrypted
+        self._unsent: list[memoryview] = []
 
-    @property
-    def wants_to_write(self) -> bool:
-        return bool(self._wire or self._unsent)
-
-    def read(self) -> Request | None:
-        """The request, when this call completes it. A bad one is answered here."""
+    def advance(self) -> bool:
+        """Reads and writes as far as the socket allows, and returns whether the connection is over."""
         try:
-            data = self.socket.recv(_CHUNK)
+            if not (self.request or self.response) and (response := self._read()):
+                self.respond(response)
+            if not self.response:
+                self.awaited_event = 0
+                return False
+            while self._unsent:
+                self._unsent[0] = self._unsent[0][self.socket.send(self._unsent[0]) :]
+                self._unsent = [part for part in self._unsent if part]
+            if self.request and self.response.on_sent:
+                self.response.on_sent(self.request)
+            if isinstance(self.socket, ssl.SSLSocket):
+                with suppress(OSError):
+                    self.socket.unwrap()  # tells the caller that the response is whole
         except BlockingIOError:
-            return None
-        if not data:
-            raise ConnectionResetError
-        if self._context and not self._tls and not data.startswith(_TLS_HANDSHAKE):
-            self.respond(plain(400, HTTPS_ONLY))
-            return None
-        self._received += self._decrypt(data, self._context) if self._context else data
-        head, complete, _ = self._received.replace(b"\r\n", b"\n").partition(b"\n\n")
-        if len(head) > _LONGEST_REQUEST:
-            self.respond(plain(431, "The request is too long."))
-        elif complete or head.startswith(_TLS_HANDSHAKE):
-            self._parse(head.decode("latin-1"))
-        return self.request
+            self.awaited_event = select.POLLOUT if self.response else select.POLLIN
+            return False
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:  # under TLS, a read may need to write
+            self.awaited_event = select.POLLOUT if isinstance(error, ssl.SSLWantWriteError) else select.POLLIN
+            return False
+        except OSError:  # the caller has left, or does not speak our TLS
+            pass
+        return True
 
-    def _decrypt(self, data: bytes, context: ssl.SSLContext) -> bytes:
-        import ssl
-
-        if self._tls is None:
-            self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-            self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
-        self._incoming.write(data)
-        clear = b""
-        with suppress(ssl.SSLWantReadError):
-            while chunk := self._tls.read(_CHUNK):  # this also advances the handshake
-                clear += chunk
-        self._wire = memoryview(bytes(self._wire) + self._outgoing.read())
-        return clear
-
-    def _parse(self, head: str) -> None:
-        first, *lines = head.split("\n")
-        words = first.split()
-        if len(words) != 3 or not words[2].startswith("HTTP/1."):
-            self.respond(plain(400, "That is not an HTTP request."))
-            return
-        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        self.since = time.monotonic()
-        path, local = words[1].partition("?")[0], self.socket.getsockname()[:2]
-        self.request = Request(words[0], path, headers, self.peer, local, self.since)
+    def _read(self) -> Response | None:
+        if self._tls and not isinstance(self.socket, ssl.SSLSocket):
+            if self.socket.recv(1, socket.MSG_PEEK) != _TLS_FIRST_BYTE:
+                return plain(400, HTTPS_ONLY)
+            self.socket = self._tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        # A request ends with a blank line. A caller that tries TLS on a plain port would never send one.
+        while not (re.search(rb"\n\r?\n", self._received) or self._received.startswith(_TLS_FIRST_BYTE)):
+            if len(self._received) == _MOST_REQUEST_BYTES:
+                return plain(431, "The request is too long.")
+            data = self.socket.recv(_MOST_REQUEST_BYTES - len(self._received))  # this also advances a TLS handshake
+            if not data:
+                raise ConnectionResetError
+            self._received += data
+        parsed = _Handler(self._received)
+        # The parser takes all that follows a malformed header for a payload, which could hide a proxy's headers.
+        if not parsed.parse_request() or parsed.request_version < "HTTP/1.0" or parsed.headers.get_payload():
+            return plain(400, "That is not an HTTP request.")
+        headers = {name.lower(): value.strip() for name, value in parsed.headers.items()}
+        path, local, now = parsed.path.partition("?")[0], self.socket.getsockname()[:2], time.monotonic()
+        self.request = Request(parsed.command, path, headers, self.peer, local, now)
+        self.deadline = now + _RESPONSE_SECONDS
+        return self._route(self, self.request)
 
     def respond(self, response: Response) -> None:
-        self.response, self.since = response, time.monotonic()
-        zipped = self.request is not None and self.request.accepts_gzip and response.status == 200
-        body = response.gzipped if zipped else response.body
-        lines = [
-            f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}",
-            f"Content-Type: {response.content_type}",
-            f"Content-Length: {len(body)}",
-            *["Content-Encoding: gzip"] * zipped,
-            "Cache-Control: no-store",
-            "X-Content-Type-Options: nosniff",
-            "Connection: close",
-            *response.headers,
-        ]
-        self._wire = memoryview(bytes(self._wire) + self._encrypted("\r\n".join([*lines, "", ""]).encode()))
-        if self.request is None or self.request.method != "HEAD":
-            self._unsent = memoryview(body)
-
-    def _encrypted(self, data: bytes) -> bytes:
-        if self._tls is None:
-            return data
-        self._tls.write(data)
-        return self._outgoing.read()
-
-    def write(self) -> bool:
-        """Sends what the socket takes, and says whether the response is complete."""
-        while self.wants_to_write:
-            if not self._wire:
-                self._wire = memoryview(self._encrypted(bytes(self._unsent[:_CHUNK])))
-                self._unsent = self._unsent[_CHUNK:]
-            try:
-                # The user's program may have restored the default action of SIGPIPE.
-                self._wire = self._wire[self.socket.send(self._wire, socket.MSG_NOSIGNAL) :]
-            except BlockingIOError:
-                return False
-        return self.response is not None
+        self.response, self.deadline = response, time.monotonic() + _RESPONSE_SECONDS
+        body, headers = response.body, [("Content-Type", response.content_type), *_COMMON_HEADERS, *response.headers]
+        if self.request and self.request.accepts_gzip and response.status == 200:
+            body = response.gzipped
+            headers.append(("Content-Encoding", "gzip"))
+        head = _Handler()
+        head.send_response_only(response.status)
+        for name, value in (*headers, ("Content-Length", str(len(body)))):
+            head.send_header(name, value)
+        head.end_headers()
+        self._unsent = [memoryview(head.wfile.getvalue())]
+        if not (self.request and self.request.method == "HEAD"):
+            self._unsent.append(memoryview(body))
 
     def close(self) -> None:
-        if self._tls and self.response and not self.wants_to_write:
-            with suppress(OSError):
-                self._tls.unwrap()
-            with suppress(OSError):
-                self.socket.send(self._outgoing.read(), socket.MSG_NOSIGNAL)
-        with suppress(OSError):
-            self.socket.recv(_CHUNK)  # closing with unread input would reset the connection, and lose the response
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
-        self.socket.close()
+        with self.socket, suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # ends the connection even if a forked child holds the socket too
+            self.socket.recv(_CHUNK_BYTES)  # closing with unread input would reset it, and lose the response

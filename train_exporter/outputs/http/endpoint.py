@@ -1,6 +1,6 @@
 """The read-only endpoint: its routes, and what each caller may see.
 
-It also runs inside a rank, so it writes to no stream and touches neither signals nor global state.
+Under serve=rank this runs inside a rank, so it writes to no stream and changes no signal handler or global state.
 """
 
 from __future__ import annotations
@@ -9,77 +9,61 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.outputs.http.access import SecurityError, from_own_user, has_token, read_token, server_tls
-from train_exporter.outputs.http.connection import Request, Response, plain
-from train_exporter.outputs.http.loop import Lane, Loop
+from train_exporter.outputs.codec import dump_document, encode
+from train_exporter.outputs.http.access import from_own_user, has_token, load_security
+from train_exporter.outputs.http.messages import WITHHELD, Request, Response, plain
 from train_exporter.outputs.http.scrapers import Scrapers
+from train_exporter.outputs.http.server import Server, Worker
 from train_exporter.settings import Settings
+from train_exporter.system.health import Health
 from train_exporter.version import __version__
 
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
-
-__all__ = ["WITHHELD", "Endpoint", "SecurityError", "check_security"]
-
-WITHHELD = (
-    "Full stacks, profiles and exception text are withheld: "
-    "they go only to the job's own user on the node, or to a caller with the token (token_file)."
-)
 _UNAUTHORIZED = plain(
     401,
     "This endpoint needs its token: as a bearer token, or as the password of any user.",
-    'WWW-Authenticate: Bearer realm="train-exporter"',
-    'WWW-Authenticate: Basic realm="train-exporter"',
+    ("WWW-Authenticate", 'Bearer realm="train-exporter"'),
+    ("WWW-Authenticate", 'Basic realm="train-exporter"'),
 )
 
 
-def check_security(settings: Settings) -> None:
-    """Raises the SecurityError that `Endpoint.listen` would."""
-    if settings.token_file:
-        read_token(settings.token_file)
-    server_tls(settings)
-
-
 class Endpoint:
-    """`observe(detailed)` is called from our threads."""
+    """`observe(detailed)` returns the current snapshot and verdict. It is called on the server's worker threads."""
 
     def __init__(self, settings: Settings, health: Health, observe: Callable[[bool], tuple[Snapshot, Verdict]]) -> None:
         self.scrapers = Scrapers()
         self._settings, self._health, self._observe = settings, health, observe
         self._token: str | None = None
-        self._loop: Loop | None = None
+        self._server: Server | None = None
 
     def listen(self, host: str, port: int) -> None:
         """Raises SecurityError, or OSError if the address cannot be had. "" is every interface, IPv4 and IPv6."""
-        self._token = read_token(self._settings.token_file) if self._settings.token_file else None
-        tls = server_tls(self._settings)
-        self._metrics = Lane("metrics", self._answer_scrapes, rest=1.0)
-        self._pages = Lane("pages", self._answer_pages, rest=4.0)
-        self._loop = Loop(_bind(host, port), tls, self._route, (self._metrics, self._pages), self._health)
+        self._token, tls = load_security(self._settings)
+        self._metrics = Worker("metrics", self._answer_scrapes, rest_ratio=1.0, never_drops=True)
+        self._pages = Worker("pages", self._answer_pages, rest_ratio=4.0)
+        self._server = Server(_bind(host, port), tls, self._route, (self._metrics, self._pages), self._health)
         try:
-            self._loop.start()
+            self._server.start()
         except RuntimeError as error:
             self.close()
             raise OSError(f"cannot start a thread: {error}") from None
 
     def close(self) -> None:
-        if loop := self._loop:
-            self._loop = None
-            loop.close()
+        server, self._server = self._server, None
+        if server:
+            server.close()
 
     def close_in_forked_child(self) -> None:
-        if loop := self._loop:
-            self._loop = None
-            loop.drop_sockets()
+        server, self._server = self._server, None
+        if server:
+            server.close_descriptors()
 
-    def _route(self, request: Request) -> Response | Lane:
+    def _route(self, request: Request) -> Response | Worker:
         if request.method not in ("GET", "HEAD"):
-            return plain(405, "This endpoint is read-only.", "Allow: GET, HEAD")
+            return plain(405, "This endpoint is read-only.", ("Allow", "GET, HEAD"))
         if request.path == "/healthz":
             return plain(200, "ok")
         if request.path == "/metrics":
@@ -100,7 +84,7 @@ class Endpoint:
         @cache
         def answer(accept: str) -> Response:
             body, content_type = render(*observe(False), self._settings.compact, accept)
-            return Response(200, body, content_type, delivered=self._scraped)
+            return Response(200, body, content_type, on_sent=self._scraped)
 
         allowed = self._trusted(requests) if self._token else set(requests)
         return [answer(each.headers.get("accept", "")) if each in allowed else _UNAUTHORIZED for each in requests]
@@ -108,7 +92,7 @@ class Endpoint:
     def _scraped(self, request: Request) -> None:
         if request.method == "GET":
             scraper = request.peer[0], request.headers.get("user-agent")
-            self.scrapers.add(scraper, "x-prometheus-scrape-timeout-seconds" in request.headers, request.began)
+            self.scrapers.add(scraper, "x-prometheus-scrape-timeout-seconds" in request.headers, request.received_at)
 
     def _answer_pages(self, requests: Sequence[Request]) -> list[Response]:
         observe = cache(self._observe)
@@ -117,27 +101,24 @@ class Endpoint:
         def answer(path: str, trusted: bool) -> Response:
             if self._token and not trusted:
                 return _UNAUTHORIZED
-            snapshot, verdict = observe(True) if trusted else _for_strangers(*observe(True))
-            return (_status_page if path == "/" else _snapshot)(snapshot, verdict, None if trusted else WITHHELD)
+            snapshot, verdict = observe(True)
+            present = _status_page if path == "/" else _snapshot
+            if trusted:
+                return present(snapshot, verdict, None)
+            return present(redacted(snapshot), redacted_verdict(verdict, snapshot), WITHHELD)
 
         trusted = self._trusted(requests)
         return [answer(request.path, request in trusted) for request in requests]
 
 
-def _for_strangers(snapshot: Snapshot, verdict: Verdict) -> tuple[Snapshot, Verdict]:
-    return redacted(snapshot), redacted_verdict(verdict, snapshot)
-
-
 def _status_page(snapshot: Snapshot, verdict: Verdict, withheld: str | None) -> Response:
     from train_exporter.outputs.report.page.document import POLICY, status_page
 
-    policy = f"Content-Security-Policy: {POLICY}; frame-ancestors 'none'"
+    policy = "Content-Security-Policy", f"{POLICY}; frame-ancestors 'none'"
     return Response(200, status_page(snapshot, verdict, withheld), "text/html; charset=utf-8", (policy,))
 
 
 def _snapshot(snapshot: Snapshot, verdict: Verdict, withheld: str | None) -> Response:
-    from train_exporter.outputs.codec import dump_document, encode
-
     # Timelines would be most of the bytes, and only the status page draws them.
     snapshot = replace(snapshot, ranks=tuple(replace(rank, timeline=()) for rank in snapshot.ranks))
     content = {"version": __version__, "withheld": withheld, "verdict": encode(verdict), "snapshot": encode(snapshot)}

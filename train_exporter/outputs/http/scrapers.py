@@ -11,10 +11,10 @@ _MOST_SCRAPERS, _MOST_SCRAPES = 32, 8
 
 
 class Scrapers:
-    """One thread writes, and replaces `scrapes` whole, so that another may read it."""
+    """The server's thread adds scrapes. It replaces `scrapes` whole, so that other threads can read it unlocked."""
 
     def __init__(self) -> None:
-        self.scrapes: dict[tuple[Hashable, bool], tuple[float, ...]] = {}  # when each answered one began
+        self.scrapes: dict[tuple[Hashable, bool], tuple[float, ...]] = {}  # when each recent scrape arrived
 
     def add(self, scraper: Hashable, is_prometheus: bool, began: float) -> None:
         scrapes = dict(self.scrapes)
@@ -22,10 +22,10 @@ class Scrapers:
         self.scrapes = dict(list(scrapes.items())[-_MOST_SCRAPERS:])
 
     def last_due(self, ended_at: float) -> float | None:
-        """By when all should have seen how the job ended. None if they have, or if there is none."""
+        """The time by which every scraper should have come back since `ended_at`, or None if none is awaited."""
         dues = []
         for (_, is_prometheus), times in self.scrapes.items():
-            # The longest recent gap, since replicas behind one address interleave their scrapes.
+            # The interval is the longest recent gap, since replicas behind one address interleave their scrapes.
             gaps = [later - earlier for earlier, later in pairwise(times)]
             interval = max(gaps, default=_ASSUMED_INTERVAL_SECONDS if is_prometheus else None)
             if interval is not None and interval <= _LONGEST_INTERVAL_SECONDS * 1.1 and times[-1] < ended_at:
