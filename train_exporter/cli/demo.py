@@ -18,7 +18,7 @@ from pathlib import Path
 from train_exporter.cli.doctor.check import PythonFailed, ask_python
 from train_exporter.cli.doctor.interpreter import IMPORT_SECONDS
 from train_exporter.model.errors import CommandError
-from train_exporter.outputs.incidents.file import load
+from train_exporter.outputs.incidents.reading import load
 from train_exporter.outputs.report.text import show, verdict_text
 from train_exporter.settings import PREFIX
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from train_exporter.model.errors import CommandError
 from train_exporter.model.incident import Incident
-from train_exporter.outputs.incidents.file import IncidentFileError, load
+from train_exporter.outputs.incidents.reading import load
 from train_exporter.outputs.report.facts import coverage, history
 from train_exporter.outputs.report.page.document import incident_page
 from train_exporter.outputs.report.text import report_text, show
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     try:
         incident = load(arguments.file)
-    except IncidentFileError as error:
+    except CommandError as error:
         raise CommandError(printable(str(error)) + _hint(arguments.file)) from None
     if arguments.html is not None:
         _write_page(incident, arguments.html, arguments.file)

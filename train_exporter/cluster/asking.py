@@ -16,7 +16,7 @@ from functools import cache
 
 from train_exporter.cluster.targets import Target
 from train_exporter.model.snapshot import Snapshot
-from train_exporter.outputs.codec import FormatError, decode, parse_document
+from train_exporter.outputs.decoding import FormatError, decode, parse_document
 from train_exporter.outputs.http.access import SecurityError, check_pem, read_token
 from train_exporter.outputs.http.messages import HTTPS_ONLY
 from train_exporter.system.urls import network_problem

@@ -19,7 +19,7 @@ from tests.support import evidence, samples
 from tests.support.evidence import get, serving
 from tests.support.waiting import free_port, wait_for
 from train_exporter.model.snapshot import Failure, Snapshot
-from train_exporter.outputs.codec import decode
+from train_exporter.outputs.decoding import decode
 from train_exporter.outputs.http.access import SecurityError, load_security
 from train_exporter.outputs.http.endpoint import Endpoint
 from train_exporter.outputs.http.server import MOST_CONNECTIONS

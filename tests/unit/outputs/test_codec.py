@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from dataclasses import fields, is_dataclass, replace
 from typing import Literal, get_args, get_origin, get_type_hints
 
@@ -10,8 +12,9 @@ from hypothesis import strategies as st
 
 from tests.support import samples
 from train_exporter.model.incident import Incident
-from train_exporter.model.snapshot import Rank, Snapshot
-from train_exporter.outputs.codec import FormatError, decode, dump_document, encode, parse_document
+from train_exporter.model.snapshot import Interval, Rank, Snapshot
+from train_exporter.outputs.codec import dump_document, encode
+from train_exporter.outputs.decoding import FormatError, decode, parse_document
 
 
 def values(hint):
@@ -53,6 +56,22 @@ def test_fields_of_a_later_release_are_ignored():
     assert decode(Snapshot, document) == Snapshot("a", ranks=(Rank(3),))
 
 
+def test_a_renamed_field_keeps_its_released_key():
+    rank = Rank(0, recent_intervals=(Interval(0.0, 10.0),))
+    assert ("thirds" in encode(rank), "recent_intervals" in encode(rank)) == (True, False)
+    assert decode(Rank, encode(rank)) == rank
+
+
+def test_whole_numbers_are_exact_up_to_64_bits_and_may_be_written_as_floats():
+    rank = decode(Rank, parse_document(dump_document({"rank": 1.0, "tokens": 2**64 - 1})))
+    assert (repr(rank.rank), rank.tokens) == ("1", 2**64 - 1)
+
+
+def test_neither_a_rank_nor_a_watcher_imports_msgspec():
+    program = "import sys, train_exporter.rank.exporter, train_exporter.watcher.main; print('msgspec' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "False\n"
+
+
 def test_an_infinite_limit_is_still_saved():
     assert decode(Rank, parse_document(dump_document(encode(Rank(0, limit_seconds=math.inf))))).limit_seconds > 1e15
 
@@ -68,6 +87,9 @@ def test_an_infinite_limit_is_still_saved():
         ('{"rank": 1, "limit_seconds": 1e999}', "limit_seconds is Infinity"),
         ('{"rank": 1, "steps": 1' + "0" * 400 + "}", "at most 20 digits"),
         ('{"rank": 1, "state": "dozing"}', "must be one of starting, running"),
+        ('{"rank": 1, "state": "\\udcff"}', "must be one of starting, running"),
+        ('{"rank": 1, "thirds": [{"seconds": 1}]}', "ranks[1].thirds[0].age_seconds is missing"),
+        ('{"rank": 1, "loader_waits": {"counts": [-1]}}', "loader_waits has a negative count"),
         ('{"rank": 1, "pending": {}}', "pending is an object, but must be a list"),
         ('{"rank": 1, "phase_seconds": {"input": null}}', "phase_seconds.* is null"),
         ('{"rank": 1, "groups": [{"name": "0", "members": [[0, 8, 0]]}]}', "not ranges of ranks"),

@@ -11,7 +11,8 @@ from tests.support.waiting import wait_for
 from train_exporter.model.snapshot import Failure
 from train_exporter.outputs.codec import encode
 from train_exporter.outputs.incidents import file
-from train_exporter.outputs.incidents.file import MOST_BYTES, MOST_FILES, IncidentStore, load
+from train_exporter.outputs.incidents.file import MOST_BYTES, MOST_FILES, IncidentStore
+from train_exporter.outputs.incidents.reading import load
 
 
 def saved(folder, *incidents):

@@ -1,4 +1,4 @@
-"""Saves each incident as one JSON file, and reads such files back."""
+"""Saves each incident as one JSON file. `reading.py` reads them back."""
 
 from __future__ import annotations
 
@@ -9,50 +9,20 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from train_exporter.model.incident import Incident, Outcome
-from train_exporter.model.snapshot import Rank, Snapshot
-from train_exporter.model.verdict import Cause, Kind, Suspect, Verdict
-from train_exporter.outputs.codec import FormatError, decode, dump_document, encode, parse_document
+from train_exporter.model.incident import Incident
+from train_exporter.model.snapshot import Rank
+from train_exporter.model.verdict import Verdict
+from train_exporter.outputs.codec import dump_document, encode
 from train_exporter.outputs.report.facts import culprits_first
-from train_exporter.system.files import read_regular, slug, write_atomically
+from train_exporter.system.files import slug, write_atomically
+from train_exporter.system.health import Health
 from train_exporter.system.retry_queue import DeliveryError, RetryQueue
-
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
 
 MOST_FILES = 50  # for each job and host
 MOST_BYTES = 4 << 20
-_MOST_BYTES_READ = 32 << 20  # room for a file that someone has indented
-
-
-class IncidentFileError(Exception):
-    """Names the file and why it cannot be shown."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Document:
-    """The file's top level. The fields up to `ranks` are public; a file may have no others."""
-
-    job: str
-    detected_at: float
-    resolved_at: float | None = None
-    kind: Kind
-    cause: Cause
-    culprits: tuple[int, ...]
-    timeout_seconds: float | None = None
-    summary: str = ""
-    ranks: tuple[Suspect, ...] = ()
-    outcome: Outcome | None = None
-    verdict: Verdict | None = None
-    snapshot: Snapshot | None = None
-
-    def __post_init__(self) -> None:
-        if not all(0 <= (moment or 0) < 1e11 for moment in (self.detected_at, self.resolved_at)):
-            raise FormatError("detected_at and resolved_at must be Unix times in seconds")
 
 
 class IncidentStore:
@@ -161,22 +131,3 @@ def _bare(rank: Rank) -> Rank:
         recent_intervals=(),
         last_ops=rank.last_ops[-3:],
     )
-
-
-def load(path: str | Path) -> Incident:
-    try:
-        document = decode(_Document, parse_document(read_regular(path, _MOST_BYTES_READ)))
-    except OSError as error:
-        raise IncidentFileError(f"cannot read {path}: {error.strerror}") from None
-    except FormatError as error:
-        raise IncidentFileError(f"{path} is not an incident file that can be shown: {error}") from None
-    known = {suspect.rank: suspect for suspect in document.ranks}
-    verdict = document.verdict or Verdict(
-        kind=document.kind,
-        cause=document.cause,
-        suspects=tuple(known.get(rank, Suspect(rank)) for rank in sorted(document.culprits)),
-        timeout_seconds=document.timeout_seconds,
-        summary=document.summary,
-    )
-    snapshot = document.snapshot or Snapshot(document.job, taken_at=document.detected_at, world_size=0)
-    return Incident(document.detected_at, verdict, snapshot, document.resolved_at, document.outcome)
