@@ -7,11 +7,16 @@ NCCL_TEST_ARGS ?= tests/standin tests/nccl
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo gpu-report test test-nccl lint
+.PHONY: check demo gpu-report test test-nccl lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/train-exporter demo $(FAULT)
 
+# The quick check. PATH holds only the virtual environment, so a unit test that needs an outside program fails here.
+check: lint
+	PATH="$(CURDIR)/.venv/bin" .venv/bin/pytest --quiet -n 2 tests/unit
+
+# Everything that needs no CUDA build of torch. It installs system programs and makes network namespaces, so needs root.
 test: lint
 	scripts/get-tools
 	.venv/bin/pytest $(TEST_ARGS)
