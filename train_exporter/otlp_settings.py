@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 Signal = Literal["traces", "metrics"]
+_Values = dict[str, str]  # the OTEL_* variables that are not blank
 SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 EXTRAS = {"http/protobuf": "otlp-http", "grpc": "otlp-grpc"}
 
@@ -36,11 +37,10 @@ def read_config(environ: Mapping[str, str], in_rank: bool = False) -> Config:
         elif protocol:
             config.protocols[signal] = protocol
     if "traces" in config.protocols:
-        config.queue_spans = int(_number(values, "OTEL_BSP_MAX_QUEUE_SIZE", config.queue_spans, 1, 1e7, config))
+        config.queue_spans = int(_number(values, "OTEL_BSP_MAX_QUEUE_SIZE", 1, 1e7, config) or config.queue_spans)
         _read_sampler(values, config)
-    if "metrics" in config.protocols:
-        default = config.metric_interval_seconds * 1000
-        config.metric_interval_seconds = _number(values, "OTEL_METRIC_EXPORT_INTERVAL", default, 1, 1e9, config) / 1000
+    if "metrics" in config.protocols and (interval := _number(values, "OTEL_METRIC_EXPORT_INTERVAL", 1, 1e9, config)):
+        config.metric_interval_seconds = interval / 1000
     config.problems = list(dict.fromkeys(config.problems))
     return config
 
@@ -51,7 +51,7 @@ def option(environ: Mapping[str, str], signal: Signal, name: str) -> tuple[str, 
     return (own, environ[own]) if environ.get(own) else (general, environ.get(general, ""))
 
 
-def _protocol(values: Mapping[str, str], signal: Signal, problems: list[str]) -> str | None:
+def _protocol(values: _Values, signal: Signal, problems: list[str]) -> str | None:
     switch, endpoint = f"OTEL_{signal.upper()}_EXPORTER", option(values, signal, "ENDPOINT")[1]
     exporters = {name.strip() for name in values.get(switch, "otlp" if endpoint else "none").lower().split(",")}
     if "otlp" not in exporters:
@@ -71,36 +71,28 @@ def _protocol(values: Mapping[str, str], signal: Signal, problems: list[str]) ->
     return protocol
 
 
-def _read_sampler(values: Mapping[str, str], config: Config) -> None:
+def _read_sampler(values: _Values, config: Config) -> None:
     sampler = values.get("OTEL_TRACES_SAMPLER", "").lower().removeprefix("parentbased_")  # a step has no parent
     if sampler == "always_off":
         del config.protocols["traces"]
     elif sampler == "always_on":
         config.trace_ratio = 1.0
     elif sampler == "traceidratio":
-        ratio = _number(values, "OTEL_TRACES_SAMPLER_ARG", 1.0, 0, 1, config, otherwise=math.nan)
-        config.trace_ratio = None if math.isnan(ratio) else ratio
+        variable = "OTEL_TRACES_SAMPLER_ARG"
+        config.trace_ratio = _number(values, variable, 0, 1, config) if variable in values else 1.0
     elif sampler:
         config.problems.append(
             f"OTEL_TRACES_SAMPLER is {sampler!r}, but must be always_on, always_off or traceidratio; it is ignored"
         )
 
 
-def _number(
-    values: Mapping[str, str],
-    name: str,
-    default: float,
-    least: float,
-    most: float,
-    config: Config,
-    otherwise: float | None = None,
-) -> float:
-    try:
-        if least <= (number := float(values.get(name, default))) <= most:
+def _number(values: _Values, name: str, least: float, most: float, config: Config) -> float | None:
+    """The variable's number, or None if it is unset or wrong. A wrong one is noted as a problem."""
+    if name not in values:
+        return None
+    with suppress(ValueError):
+        if least <= (number := float(values[name])) <= most:
             return number
-    except ValueError:
-        pass
-    config.problems.append(
-        f"{name} is {values[name]!r}, but must be a number from {least} to {most:.0f}; it is ignored"
-    )
-    return default if otherwise is None else otherwise
+    accepted = f"a number from {least} to {most:.0f}"
+    config.problems.append(f"{name} is {values[name]!r}, but must be {accepted}; it is ignored")
+    return None

@@ -12,15 +12,17 @@ from itertools import count
 from typing import Any
 
 from train_exporter.board import layout
-from train_exporter.board.layout import EVENT_RECORD, RING_EVENTS, RING_HEAD, RING_OFFSET, STEPS, Cell
-from train_exporter.model.vocabulary import BUCKET_BOUNDS
+from train_exporter.board.layout import EVENT_RECORD, RING_HEAD, RING_OFFSET, STEPS, Cell
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, RING_EVENTS
 from train_exporter.system.memfd import memfd
 
 _MAP_FIXED = 0x10
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p  # also resolves the symbol now: after a fork, the loader's lock could deadlock
 
 
 class Board:
-    """The rank's side. Every method only stores to memory."""
+    """The rank's side of its board. The methods that write only store to memory, and so never block."""
 
     def __init__(self) -> None:
         self.fd = memfd()
@@ -46,12 +48,12 @@ class Board:
         self, kind: int, start: float, end: float, group: float = 0, position: int = 0, size: int = 0
     ) -> None:
         serial, slots = next(self._serials), self.slots
-        offset = RING_OFFSET + serial % RING_EVENTS * 64
+        offset = RING_OFFSET + serial % RING_EVENTS * EVENT_RECORD.size
         EVENT_RECORD.pack_into(self.memory, offset, serial, kind, start, end, slots[STEPS], group, position, size)
         slots[RING_HEAD] = serial
 
     def map_marks_for_good(self) -> int:
-        """The address of a mapping of the marks' page. It is never undone, as the GPU may write to it at any time."""
+        """Maps the marks' page and returns its address. It is never unmapped, as the GPU may write at any time."""
         size, offset = ctypes.c_size_t(layout.MARKS_SIZE), ctypes.c_long(layout.MARKS_OFFSET)
         address = _LIBC.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self.fd, offset)
         if address == ctypes.c_void_p(-1).value:
@@ -60,10 +62,10 @@ class Board:
 
     def set_blocking(self, *record: float) -> None:
         layout.BLOCKING_RECORD.pack_into(self.memory, layout.BLOCKING * 8, *record)
-        self.slots[layout.BLOCKING_SERIAL] = record[0]  # the time since which it blocks tells records apart
+        self.slots[layout.BLOCKING_SERIAL] = record[0]  # the op's start time serves as the serial
 
     def write(self, cell: Cell, value: object) -> bool:
-        """False, and the cell is unchanged, if the value does not fit."""
+        """Stores the value as JSON. If it does not fit, this returns False and leaves the cell unchanged."""
         data = json.dumps(value, separators=(",", ":")).encode()
         if len(data) > cell.capacity:
             return False
@@ -76,17 +78,13 @@ class Board:
         return True
 
     def close(self) -> None:
-        """The mapping stays for hooks that are still on the stack, and goes with the last of them."""
+        """Leaves the memory mapped, since hooks that are still on the stack may write to it."""
         os.close(self.fd)
 
     def disown(self) -> None:
-        """In a forked child: whatever is still written, by a hook that was on the stack, stays in this process."""
+        """Gives a forked child private memory, or a hook that was on the stack would write to its parent's board."""
         address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         _LIBC.mmap(ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, -1, ctypes.c_long(0))
         self.close()
-
-
-_LIBC = ctypes.CDLL(None, use_errno=True)
-_LIBC.mmap.restype = ctypes.c_void_p  # also resolves the symbol now: the loader's lock is unsafe after a fork

@@ -1,8 +1,8 @@
 """Where each number and text lies on a board.
 
-Numbers are doubles, each written by one aligned store, so a reader sees the old or the new value. Times are
-`time.monotonic()`, which all processes of a node share. Records of several numbers, and texts, carry a serial number
-that the reader checks on both sides of its read.
+A slot is one double, written by one aligned store, so a reader sees either the old or the new value. Times are
+`time.monotonic()`, which all processes of a node share, and are 0 until the thing has happened. Records of several
+numbers, and texts, carry a serial number that the reader checks before and after its read.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ import struct
 from dataclasses import fields
 from typing import NamedTuple
 
+from train_exporter.model import vocabulary
 from train_exporter.model.board_values import BoardValues
-from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES, RING_EVENTS
 
 MAX_PHASES = len(PHASES) + 16
 MAX_GROUPS = 64
 MAX_LINKS = 64
-RING_EVENTS = 4096
 
 _slots = 0
 
@@ -47,17 +47,17 @@ STEP_AT = _take()
 PHASE = _take()
 PHASE_SINCE = _take()
 IN_BACKWARD = _take()
-SLOW_BATCHES = _take()
-RING_HEAD = _take()
-AWAITED_WORKER = _take()  # its id + 1, or 0
-TRAINING_THREAD = _take()
-DECLARED_PHASE = _take()  # 0 if none is open
-DECLARED_LIMIT = _take()  # 0 if none applies
+SLOW_BATCHES = _take()  # batches that the loop had to wait for
+RING_HEAD = _take()  # the serial of the latest event
+AWAITED_WORKER = _take()  # the id + 1 of the loader worker whose batch is awaited, or 0
+TRAINING_THREAD = _take()  # its native id
+DECLARED_PHASE = _take()  # the innermost open `train_exporter.phase`, or 0
+DECLARED_LIMIT = _take()  # the stall limit that such a phase has set, or 0
 COMPILING = _take()
-UNTIMED_STEPS = _take()
-RETURNED_AT = _take()
-LEFT_GROUP_AT = _take()
-STOPPED_AT = _take()
+UNTIMED_STEPS = _take()  # steps that the GPU's clock left out
+RETURNED_AT = _take()  # the main thread ended
+LEFT_GROUP_AT = _take()  # the default process group was destroyed
+STOPPED_AT = _take()  # `train_exporter.stop` was called
 SIGNALLED_AT = _take()  # a handler of SIGTERM, SIGINT or SIGHUP last ran
 PREFETCHING_THREAD = _take()  # the native id of another thread while it waits for a batch, or 0
 IDLE = _take()  # an interactive session waits at its prompt
@@ -89,21 +89,17 @@ GROUP_USED, GROUP_ENTERED, GROUP_COMPLETED, GROUP_TIMEOUT, GROUP_READABLE, GROUP
 GROUPS = _take(MAX_GROUPS * GROUP_SLOTS)
 SPARE_GROUP = _take(GROUP_SLOTS)  # takes the writes of groups that have no slot
 
+# A link counts the sends to and the receives from one peer in one group.
 LINK_GROUP, LINK_PEER, LINK_SENT, LINK_RECEIVED, LINK_SLOTS = range(5)  # LINK_GROUP is the group's slot + 1, or 0
 LINKS = _take(MAX_LINKS * LINK_SLOTS)
 
 HEADER_SLOTS = _slots
 
-# An event: serial, kind, start, end, step, then for a collective its group slot, position and bytes.
-EVENT_RECORD = struct.Struct("8d")
+EVENT_RECORD = struct.Struct("8d")  # the fields of `model.events.Event`
 RING_OFFSET = HEADER_SLOTS * 8
-# A kind is an index into OPS, EVENT_PHASE + a phase's index, or one of the rest.
-EVENT_STEP, EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_DEVICE_OP, EVENT_DEVICE_STEP, EVENT_PHASE = range(
-    len(OPS), len(OPS) + 6
-)
-# The GPU's times come later than the events that they belong to, and use the fields start, end and group otherwise:
-# EVENT_DEVICE_OP has the op's start on the host, its seconds and its kind; EVENT_DEVICE_STEP has the seconds of
-# compute, those of waiting, and the step's number.
+EVENT_STEP, EVENT_BACKWARD, EVENT_PHASE = vocabulary.EVENT_STEP, vocabulary.EVENT_BACKWARD, vocabulary.EVENT_PHASE
+EVENT_OPTIMIZER, EVENT_DEVICE_OP = vocabulary.EVENT_OPTIMIZER, vocabulary.EVENT_DEVICE_OP
+EVENT_DEVICE_STEP = vocabulary.EVENT_DEVICE_STEP
 
 # For each mark: when it was queued, then the op that follows it, as in BLOCKING, or -1.
 MARKS = 2048  # CUDA lets the CPU queue about a thousand launches on a stream
@@ -136,6 +132,6 @@ FAILURE = _cell(32768)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 
-# The GPU writes the marks, so they have a page to themselves.
+# The marks have a page to themselves, since the GPU is allowed to write to it.
 MARKS_OFFSET, MARKS_SIZE = -(-_size // mmap.PAGESIZE) * mmap.PAGESIZE, mmap.PAGESIZE
 SIZE = MARKS_OFFSET + MARKS_SIZE

@@ -12,15 +12,16 @@ from train_exporter.board.layout import MARKS
 
 
 def is_reached(page: Any, mark: int) -> bool:
-    """A mark that a later lap has overwritten was reached too."""
+    """Whether the GPU has written the mark. One that a later lap has overwritten was reached too."""
     return bool(page[mark % MARKS] != (mark // MARKS - 1) % 256)
 
 
 def unreached(page: bytes, last: int) -> list[int]:
-    """Those of the ring's marks, up to number `last`, that the GPU has yet to write. Oldest first."""
+    """The marks up to number `last` that the GPU has yet to write, oldest first."""
     lap, end = divmod(last, MARKS)
     found = []
     for lap_of_part, start, stop in ((lap - 1, end + 1, MARKS), (lap, 0, end + 1)):
-        while lap_of_part and (start := page.find((lap_of_part - 1) % 256, start, stop) + 1):
+        stale = (lap_of_part - 1) % 256  # what the lap before left in these bytes
+        while lap_of_part and (start := page.find(stale, start, stop) + 1):
             found.append(lap_of_part * MARKS + start - 1)
     return found

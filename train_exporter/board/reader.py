@@ -1,41 +1,117 @@
-"""Reads a board from outside. Nothing here waits for the rank, which may have died in the middle of a write."""
+"""Reads a board's fields by name. Nothing here waits for the rank, which may have died in the middle of a write."""
 
 from __future__ import annotations
 
 import json
 import mmap
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 from train_exporter.board import layout
-from train_exporter.board.layout import Cell
+from train_exporter.model.events import Event, EventBatch
+from train_exporter.model.snapshot import Frame, Group, Thread
+from train_exporter.model.vocabulary import PHASES, RING_EVENTS
 
 
-class Event(NamedTuple):
-    serial: float
-    kind: float
-    start: float
-    end: float
-    step: float  # steps finished before it ended
-    group: float
-    position: float
-    bytes: float
+class Identity(NamedTuple):
+    joined: bool = False  # it has joined a process group; until then, its numbers are only its launcher's claims
+    rank: int | None = None
+    world_size: int | None = None
+    local_rank: int | None = None
+    local_size: int | None = None
+    torch: str = ""
+
+
+def _slot(index: int) -> float:
+    return cast(float, property(lambda reader: reader.slots[index]))
 
 
 class BoardReader:
+    # `layout` says what each of these means.
+    started_at = _slot(layout.STARTED_AT)
+    progress_at = _slot(layout.PROGRESS_AT)
+    step_at = _slot(layout.STEP_AT)
+    signalled_at = _slot(layout.SIGNALLED_AT)
+    returned_at = _slot(layout.RETURNED_AT)
+    stopped_at = _slot(layout.STOPPED_AT)
+    steps = _slot(layout.STEPS)
+    untimed_steps = _slot(layout.UNTIMED_STEPS)
+    slow_batches = _slot(layout.SLOW_BATCHES)
+    phase = _slot(layout.PHASE)
+    compiling = _slot(layout.COMPILING)
+    idle = _slot(layout.IDLE)
+    declared_limit = _slot(layout.DECLARED_LIMIT)
+    training_thread = _slot(layout.TRAINING_THREAD)
+    prefetching_thread = _slot(layout.PREFETCHING_THREAD)
+    last_mark = _slot(layout.LAST_MARK)
+
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, layout.SIZE, access=mmap.ACCESS_READ)
         self.slots: Any = memoryview(self._memory).cast("d")
         self._cells: dict[int, tuple[float, Any]] = {}
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(**self.read(layout.IDENTITY) or {})
+
+    @property
+    def last_alive_at(self) -> float:
+        return float(max(self.slots[layout.HEARTBEAT_AT], self.progress_at))
+
+    @property
+    def phase_names(self) -> list[str]:
+        return [*PHASES, *(self.read(layout.PHASE_NAMES) or ())]
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return self.read(layout.WORKERS) or []
+
+    @property
+    def has_open_ops(self) -> bool:
+        return bool(self.slots[layout.BLOCKING_SERIAL] or self.read(layout.PENDING))
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a KeyboardInterrupt has ended its training."""
+        return bool((self.read(layout.FAILURE) or {}).get("interrupted"))
+
+    @property
+    def gpu_hints(self) -> tuple[str | None, str | None, str | None] | None:
+        """The UUID of its GPU, and its CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+        hints = self.read(layout.DEVICE)
+        return (hints["uuid"], hints["visible"], hints["order"]) if hints else None
+
+    def own_stacks(self, taken_after: float) -> tuple[Thread, ...]:
+        dump = self.read(layout.STACKS)
+        threads = dump["threads"] if dump and dump["at"] > taken_after else ()
+        return tuple(Thread(thread["name"], as_frames(thread["frames"]), thread["id"]) for thread in threads)
+
+    def groups(self, values: Sequence[float]) -> dict[int, Group]:
+        """The rank's process groups by their slot, from `slots` or from a copy of them."""
+        groups = {}
+        for slot, base in enumerate(range(layout.GROUPS, layout.SPARE_GROUP, layout.GROUP_SLOTS)):
+            if values[base + layout.GROUP_USED] and (facts := self.read(layout.GROUP_FACTS[slot])):
+                groups[slot] = Group(
+                    facts["name"],
+                    tuple(map(tuple, facts["members"])),
+                    facts["backend"],
+                    values[base + layout.GROUP_TIMEOUT] or None,
+                    int(values[base + layout.GROUP_ENTERED]),
+                    int(values[base + layout.GROUP_COMPLETED]),
+                    facts["runs_ahead"],
+                    bool(values[base + layout.GROUP_READABLE]),
+                )
+        return groups
+
     def numbers(self) -> list[float]:
-        """All slots. The blocking record's serial is 0 if the record changed meanwhile."""
+        """A copy of all slots. The blocking record's serial is 0 if that record changed during the copy."""
         values: list[float] = self.slots[: layout.HEADER_SLOTS].tolist()
         if values[layout.BLOCKING_SERIAL] != self.slots[layout.BLOCKING_SERIAL]:
             values[layout.BLOCKING_SERIAL] = 0.0
         return values
 
-    def read(self, cell: Cell) -> Any:
-        """The last value that was written whole, or None. It is the same object until the cell changes."""
+    def read(self, cell: layout.Cell) -> Any:
+        """The last value that was written whole to the cell, or None. It is parsed only when the cell changes."""
         slot = cell.offset // 8
         known_version, value = self._cells.get(slot, (0.0, None))
         version = self.slots[slot]
@@ -45,27 +121,36 @@ class BoardReader:
             if self.slots[slot] == version:
                 try:
                     value = json.loads(data)
-                except ValueError:  # a processor that reorders stores showed the version first
+                except ValueError:  # a processor that reorders stores showed the new version before its text
                     return value
                 self._cells[slot] = version, value
         return value
 
     def marks(self) -> bytes:
-        """The ring of marks, and then the ping."""
+        """The ring of marks, followed by the ping's byte."""
         return self._memory[layout.MARKS_OFFSET : layout.MARKS_OFFSET + layout.MARKS + 1]
 
     def mark_record(self, mark: int) -> tuple[float, ...]:
         offset = layout.MARK_RECORDS_OFFSET + mark % layout.MARKS * layout.MARK_RECORD.size
         return layout.MARK_RECORD.unpack_from(self._memory, offset)
 
-    def events(self, after: int = 0, most: int = layout.RING_EVENTS) -> list[Event]:
+    def events(self, after: int = 0, most: int = RING_EVENTS) -> list[Event]:
         """The newest events whose serial is above `after`, oldest first."""
         head = int(self.slots[layout.RING_HEAD])
         events = []
-        # The oldest entry is left out, since it may be the one that is being overwritten.
-        for serial in range(max(after, head - min(most, layout.RING_EVENTS - 1)) + 1, head + 1):
-            offset = layout.RING_OFFSET + serial % layout.RING_EVENTS * layout.EVENT_RECORD.size
+        # The ring's oldest entry is left out, since the rank may be overwriting it.
+        for serial in range(max(after, head - min(most, RING_EVENTS - 1)) + 1, head + 1):
+            offset = layout.RING_OFFSET + serial % RING_EVENTS * layout.EVENT_RECORD.size
             event = Event._make(layout.EVENT_RECORD.unpack_from(self._memory, offset))
             if event.serial == serial == self.slots[offset // 8]:
                 events.append(event)
         return events
+
+    def event_batch(self, after: int, live: bool) -> EventBatch:
+        on_device, events = bool(self.last_mark), self.events(after)  # read first, so that the names cover them all
+        phase_since, groups = self.slots[layout.PHASE_SINCE], self.groups(self.slots)
+        return EventBatch(live, on_device, events, self.started_at, phase_since, self.phase_names, groups)
+
+
+def as_frames(stored: Sequence[Sequence[Any]]) -> tuple[Frame, ...]:
+    return tuple(Frame(*frame) for frame in stored)

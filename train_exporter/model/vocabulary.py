@@ -21,4 +21,11 @@ OPS = (
 )
 ALL_REDUCE, BARRIER, SEND, RECV = (OPS.index(name) for name in ("all_reduce", "barrier", "send", "recv"))
 
+# An event's kind is an index into OPS, or EVENT_PHASE plus a phase's index, or one of the others here.
+EVENT_STEP, EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_DEVICE_OP, EVENT_DEVICE_STEP, EVENT_PHASE = (
+    len(OPS) + index for index in range(6)
+)
+RING_EVENTS = 4096  # a board keeps this many of the latest events
+
+# The names under which a rank counts our own errors. Several probes may share one.
 PROBES = ("steps", "backward", "loader", "collectives", "checkpoints", "compile", "device", "lifecycle", "watcher")

@@ -19,10 +19,10 @@ class Health:
     def worked(self, collector: str) -> None:
         self.up[collector] = True
 
-    def failed(self, collector: str, problem: str) -> None:
+    def failed(self, collector: str, problem: str, log: bool = True) -> None:
         self.up[collector] = False
         self.errors[collector] = count = self.errors.get(collector, 0) + 1
-        if count == 1:
+        if count == 1 and log:
             self._log(f"train-exporter: {printable(problem)}")
 
     @contextmanager

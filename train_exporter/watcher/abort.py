@@ -10,7 +10,7 @@ import psutil
 
 
 def abort(rank_pids: Iterable[int]) -> None:
-    """By SIGKILL, which also ends a suspended process, and which no handler can turn into a clean exit."""
+    """Kills the ranks and their children. SIGKILL also ends a suspended process, and cannot become a clean exit."""
     doomed: list[psutil.Process] = []
     for pid in rank_pids:
         with suppress(psutil.Error):

@@ -9,6 +9,8 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from train_exporter.system.terminal import printable
+
 
 class Console:
     def __init__(self) -> None:
@@ -19,16 +21,17 @@ class Console:
         self._writing = False
 
     def open(self, fd: int) -> None:
-        """Takes the descriptor over. The first rank's stays in use."""
+        """Takes ownership of a rank's stderr. If another rank's is open already, that one stays in use."""
         with self._changed:
             self._close_at = None
             if self._fd is not None:
                 os.close(fd)
                 return
             self._fd = fd
-        threading.Thread(
-            target=self._write_until_closed, args=(fd,), name="train-exporter-console", daemon=True
-        ).start()
+        threading.Thread(target=self._run, args=(fd,), name="train-exporter-console", daemon=True).start()
+
+    def say(self, line: str) -> None:
+        self.write(f"train-exporter: {printable(line)}")
 
     def write(self, text: str) -> None:
         with self._changed:
@@ -36,7 +39,7 @@ class Console:
             self._changed.notify_all()
 
     def close(self, seconds: float = 1.0) -> None:
-        """Returns at once. Whoever reads the job's output sees its end only when we have let go too."""
+        """Closes the stderr within `seconds`, without waiting. A reader of the job's output gets no EOF until then."""
         with self._changed:
             self._close_at = self._close_at or time.monotonic() + seconds
             self._changed.notify_all()
@@ -45,11 +48,11 @@ class Console:
         with self._changed:
             self._changed.wait_for(lambda: self._fd is None or not (self._texts or self._writing), seconds)
 
-    def forked(self) -> None:
+    def close_in_forked_child(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
 
-    def _write_until_closed(self, fd: int) -> None:
+    def _run(self, fd: int) -> None:
         while True:
             with self._changed:
                 self._writing = False

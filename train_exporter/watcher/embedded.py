@@ -5,13 +5,12 @@ from __future__ import annotations
 import signal
 import socket
 import threading
-import time
 from contextlib import suppress
 from importlib import import_module
 
 from train_exporter.watcher.loop import Watcher
 
-# A loader worker that is forked while one of our threads imports would hang on importing the same module itself.
+# A loader worker that is forked while one of our threads is importing a module would hang if it imported that module.
 _IMPORTED_ON_FIRST_USE = (
     "hmac",
     "importlib.metadata",
@@ -36,28 +35,17 @@ class EmbeddedWatcher:
         self._thread.start()
 
     def _run(self) -> None:
-        # Threads started from here inherit the mask, so the job's signals still reach its own threads.
+        # Our threads all inherit this mask, so that the job's signals go to the job's own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGPIPE})
-        watcher = self._watcher
-        watcher.run()
+        self._watcher.run()
         with suppress(Exception):
-            watcher.rank_is_leaving()
+            self._watcher.rank_is_leaving()
         with suppress(Exception):
-            watcher.close(flush_seconds=1.0)
+            self._watcher.close(flush_seconds=1.0)
 
     def stop(self) -> None:
         """Waits for one last scrape if the rank was being scraped, since nothing of ours outlives it."""
-        self._watcher.done = True
-        session = self._watcher.session
-        due = session.endpoint.scrapers.last_due(now := time.monotonic()) if session else None
-        self._thread.join(timeout=4.0 + (due - now if due else 0.0))
+        self._thread.join(timeout=4.0 + self._watcher.stop())
 
     def forked(self) -> None:
-        watcher = self._watcher
-        claims = [key.fileobj for key in watcher.selector.get_map().values()]
-        if watcher.session is not None:
-            watcher.session.endpoint.close_in_forked_child()
-        for claim in claims:
-            if isinstance(claim, socket.socket):
-                claim.close()
-        watcher.console.forked()
+        self._watcher.close_in_forked_child()

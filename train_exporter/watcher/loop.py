@@ -11,225 +11,232 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from train_exporter.board import layout
 from train_exporter.launch.identity import Launch
 from train_exporter.settings import Settings
 from train_exporter.system import exits, sockets
-from train_exporter.system.terminal import printable
 from train_exporter.watcher.console import Console
 from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.ports import PORT_REQUEST
 from train_exporter.watcher.session import Session
 
-TICK_SECONDS, ALERT_TICK_SECONDS = 1.0, 0.4
-_SETTLE_SECONDS = 0.3  # after a rank's end, so that one verdict covers all that end together
-LINGER_SECONDS = 35.0  # two scrapes at 15 s or one at 30 s
+_TICK_SECONDS, _WARY_TICK_SECONDS = 1.0, 0.4  # the second applies while something looks wrong
+_SETTLE_SECONDS = 0.3  # the wait after a rank's end, so that one verdict covers all that end together
+_LINGER_SECONDS = 35.0  # after the job's end, for two scrapes at 15 s or one at 30 s
 _RESTART_SECONDS = 300.0  # how long a living launcher may take to bring failed ranks back
 
 
 class Watcher:
     def __init__(self, listener: socket.socket) -> None:
-        self.listener, self.console = listener, Console()
-        self.session: Session | None = None
-        self.selector = selectors.DefaultSelector()
-        self.done = False
-        self._pidfds: dict[Member, int | None] = {}
+        self._listener, self._console = listener, Console()
+        self._session: Session | None = None  # made when the first rank arrives, which brings the settings
+        self._selector = selectors.DefaultSelector()
+        self._done = self._over = False
+        self._pidfds: dict[Member, int | None] = {}  # of the live members
         self._problems: set[str] = set()
-        self._tick_at = time.monotonic() + TICK_SECONDS
+        self._tick_at = time.monotonic() + _TICK_SECONDS
         self._empty_since: float | None = time.monotonic()
-        self._over = False
-        self._ending_runs: list[socket.socket] = []
-        self._sign: socket.socket | None = None
+        self._port_requests: socket.socket | None = None
+        self._ending_runs: list[socket.socket] = []  # of `run` commands that wait for the last scrape
         listener.setblocking(False)
         self._on(listener, self._accept)
 
-    @property
-    def has_ranks(self) -> bool:
-        return bool(self._pidfds)
+    def stop(self) -> float:
+        """Ends `run` at its next turn. Returns the seconds for which a last scrape may then be awaited."""
+        self._done = True
+        due = self._scrape_due(now := time.monotonic())
+        return due - now if due else 0.0
+
+    def terminated(self) -> None:
+        """Slurm sends SIGTERM to every process of a job. We stay to serve how its ranks end, if there is any need."""
+        if self._session is not None:
+            self._session.job.cancel(now := time.monotonic())
+            self._done |= not self._pidfds and self._scrape_due(now) is None
 
     def _on(self, source: Any, handler: Callable[[], None]) -> None:
-        self.selector.register(source, selectors.EVENT_READ, handler)
+        self._selector.register(source, selectors.EVENT_READ, handler)
 
     def run(self) -> None:
-        while not self.done:
+        while not self._done:
             wait_seconds = self._tick_at - time.monotonic()
-            for key, _ in self.selector.select(min(wait_seconds, 0.05) if self._ending_runs else wait_seconds):
-                if key.fd in self.selector.get_map():
+            for key, _ in self._selector.select(min(wait_seconds, 0.05) if self._ending_runs else wait_seconds):
+                if key.fd in self._selector.get_map():
                     self._guarded(key.data)
             if time.monotonic() >= self._tick_at:
-                self._guarded(self.tick)
+                self._guarded(self._tick)
             self._guarded(self._release_runs)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
-            if self.session is None:
-                self.console.write(f"train-exporter: the watcher cannot start ({printable(repr(error))})")
-                self.done = True
+            if self._session is None:
+                self._console.say(f"the watcher cannot start ({error!r})")
+                self._done = True
             else:
-                self.session.health.failed("watcher", f"the watcher met an error, and goes on: {error!r}")
+                self._session.health.failed("watcher", f"the watcher met an error, and goes on: {error!r}")
 
     def _accept(self) -> None:
-        while (link := sockets.accept(self.listener)) is not None:
-            self._on(link, partial(self._receive, link))
+        while (connection := sockets.accept(self._listener)) is not None:
+            self._on(connection, partial(self._receive, connection))
 
-    def _receive(self, link: socket.socket) -> None:
-        message, fds = sockets.receive(link)
+    def _receive(self, connection: socket.socket) -> None:
+        message, fds = sockets.receive(connection)
         try:
             if message is None:
-                self._hung_up(link)
+                self._selector.unregister(connection)
+                connection.close()
+                self._note_exits()
             elif message.get("type") == "rank" and fds:
                 if len(fds) > 1:
-                    self.console.open(fds.pop())
-                self._admit(link, message, fds[0])
-            elif message.get("type") == "cancel" and self.session is not None:
-                self.session.job.cancelled_at = message["at"]
+                    self._console.open(fds.pop())
+                self._admit(connection, message, fds[0])
+            elif message.get("type") == "cancel" and self._session is not None:
+                self._session.job.cancel(message["at"])
             elif message.get("type") == "end":
-                self._command_ended(link, message)
+                self._command_ended(connection, message)
         finally:
             for fd in fds:
                 os.close(fd)
 
-    def _admit(self, link: socket.socket, hello: dict[str, Any], board_fd: int) -> None:
-        member, launch = Member(sockets.peer_pid(link), board_fd, link), Launch(**hello["launch"])
+    def _admit(self, connection: socket.socket, hello: dict[str, Any], board_fd: int) -> None:
+        member, launch = Member(sockets.peer_pid(connection), board_fd, connection), Launch(**hello["launch"])
         for problem in hello["problems"]:
             if problem not in self._problems:
                 self._problems.add(problem)
-                self.console.write(f"train-exporter: {printable(problem)}")
-        if self.session is None:
-            self.session = Session(launch, Settings(**hello["settings"]), member, self.console)
+                self._console.say(problem)
+        if self._session is None:
+            self._session = Session(launch, Settings(**hello["settings"]), member, self._console)
         self._note_exits()
-        self.session.admit(member, launch.attempt, hello["since"])
+        self._session.admit(member, launch.attempt, hello["since"])
         self._empty_since, self._over = None, False
         self._pidfds[member] = pidfd = exits.open_pidfd(member.pid)
         if pidfd is not None:
             self._on(pidfd, partial(self._ended, member))
-        sockets.send(link, {"type": "welcome", "pid": os.getpid()})
+        sockets.send(connection, {"type": "welcome", "pid": os.getpid()})
         self._tick_at = min(self._tick_at, time.monotonic() + 0.02)
-
-    def _hung_up(self, link: socket.socket) -> None:
-        self.selector.unregister(link)
-        link.close()
-        for member in [member for member in self._pidfds if member.link is link]:
-            member.link = None
-        self._note_exits()
 
     def _note_exits(self) -> None:
         for member in list(self._pidfds):
-            if member.board.slots[layout.STOPPED_AT] or exits.has_ended(member.pid):
+            if member.board.stopped_at or exits.has_ended(member.pid):
                 self._ended(member)
 
     def _ended(self, member: Member) -> None:
-        if member not in self._pidfds or self.session is None:
+        if member not in self._pidfds or self._session is None:
             return
         pidfd, now = self._pidfds.pop(member), time.monotonic()
-        status = 0 if member.board.slots[layout.STOPPED_AT] else exits.exit_status(member.pid, pidfd)
-        with self.session.lock:
-            self.session.job.ended(member, status, now)
+        status = 0 if member.board.stopped_at else exits.exit_status(member.pid, pidfd)
+        self._session.ended(member, status, now)
         if pidfd is not None:
-            self.selector.unregister(pidfd)
+            self._selector.unregister(pidfd)
             os.close(pidfd)
         self._tick_at = now + (_SETTLE_SECONDS if self._pidfds else 0.05)
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         now = time.monotonic()
-        self._tick_at = now + TICK_SECONDS
-        session = self.session
-        if session is not None:
-            for member in [
-                member for member, pidfd in self._pidfds.items() if pidfd is None and exits.has_ended(member.pid)
-            ]:
-                self._ended(member)
-            if session.tick():
-                self._tick_at = now + ALERT_TICK_SECONDS
-            if session.port.sign is not None and self._sign is None:
-                self._sign = session.port.sign
-                self._on(self._sign, self._port_wanted)
+        self._tick_at = now + _TICK_SECONDS
+        if self._session is not None:
+            for member, pidfd in list(self._pidfds.items()):
+                if pidfd is None and exits.has_ended(member.pid):
+                    self._ended(member)
+            if self._session.tick():
+                self._tick_at = now + _WARY_TICK_SECONDS
+            if self._port_requests is None and self._session.port.requests is not None:
+                self._port_requests = self._session.port.requests
+                self._on(self._port_requests, partial(self._port_wanted, self._session, self._port_requests))
         if self._pidfds:
             return
-        self.console.close()
+        self._console.close()
         self._empty_since = self._empty_since or now
-        restart_expected = (
-            session is not None and self._may_restart(session) and now - self._empty_since < _RESTART_SECONDS
-        )
-        if not restart_expected:
+        if not self._may_restart() or now - self._empty_since >= _RESTART_SECONDS:
             self._job_over()
-            self.done = now - self._empty_since > LINGER_SECONDS
+            self._done = now - self._empty_since > _LINGER_SECONDS
 
-    def _may_restart(self, session: Session) -> bool:
-        launcher = session.launch.launcher_pid
-        unfinished = any(member.status != 0 for member in session.job.ranks)
-        return not self._over and unfinished and launcher is not None and not exits.has_ended(launcher)
+    def _may_restart(self) -> bool:
+        if self._session is None or self._over:
+            return False
+        launcher = self._session.launch.launcher_pid
+        unfinished = any(member.status != 0 for member in self._session.job.roster.ranks.values())
+        return unfinished and launcher is not None and not exits.has_ended(launcher)
 
     def _job_over(self) -> None:
-        if self.session is not None and not self._over:
+        if self._session is not None and not self._over:
             self._over = True
-            self.session.job_over()
+            self._session.job_over()
 
     def _command_ended(self, run: socket.socket, message: dict[str, Any]) -> None:
         self._note_exits()
-        if self.session is not None:
-            for member in self.session.job.members:
-                if member.pid == message["pid"] and member.status is None:
-                    member.status = message["status"]
-        if self._pidfds or self.session is None:  # other tasks of the job, under other `run`s, go on
+        if self._session is not None:
+            for member in self._session.job.roster.members:
+                if member.pid == message["pid"] and not member.live:  # as its parent, `run` always knows its status
+                    self._session.ended(member, message["status"], time.monotonic())
+        if self._pidfds or self._session is None:  # other tasks of the job, under other `run`s, go on
             sockets.send(run, {"type": "done"})
             return
-        self.tick()
+        self._tick()
         self._job_over()
-        self.session.responder.flush(2.0)
-        self.console.flush(0.5)
-        sockets.send(run, {"type": "summary", "lines": self.session.last_words()})
-        due = self._last_scrape_due()
-        sockets.send(run, {"type": "waiting", "seconds": max(due - time.monotonic(), 0.0) if due else 0.0})
+        self._session.responder.flush(2.0)
+        self._console.flush(0.5)
+        sockets.send(run, {"type": "summary", "lines": self._session.closing_lines()})
+        due = self._scrape_due(self._empty_since) or 0.0
+        sockets.send(run, {"type": "waiting", "seconds": max(due - time.monotonic(), 0.0)})
         self._ending_runs.append(run)
 
-    def _last_scrape_due(self) -> float | None:
-        return self.session.endpoint.scrapers.last_due(self._empty_since or 0.0) if self.session else None
+    def _scrape_due(self, ended_at: float | None) -> float | None:
+        """By when every scraper should have seen an end at that time. None if they all have."""
+        return self._session.endpoint.scrapers.last_due(ended_at or 0.0) if self._session else None
+
+    def _awaits_scrape(self) -> bool:
+        return time.monotonic() < (self._scrape_due(self._empty_since) or 0.0)
 
     def _release_runs(self) -> None:
-        if not self._ending_runs or self.session is None:
-            return
-        due = self._last_scrape_due()
-        if due is None or time.monotonic() > due:
-            self.session.withdraw()
+        if self._ending_runs and self._session is not None and not self._awaits_scrape():
+            self._session.withdraw()
             while self._ending_runs:
                 sockets.send(self._ending_runs.pop(), {"type": "done"})
 
     def rank_is_leaving(self) -> None:
-        """Under serve=rank, where the watcher cannot wait to see its rank's exit."""
+        """Ends the job under serve=rank, where the watcher dies with its rank and so cannot wait for the exit."""
         for member in list(self._pidfds):
             self._ended(member)
-        if self.session is not None:
-            self.session.tick()
-            for line in self.session.last_words(summary=sockets.RUN_VARIABLE in os.environ):
-                self.console.write(f"train-exporter: {printable(line)}")
-        self.tick()
-        while (due := self._last_scrape_due()) and time.monotonic() < due:
+        if self._session is not None:
+            self._session.tick()
+            for line in self._session.closing_lines(summary=sockets.RUN_VARIABLE in os.environ):
+                self._console.say(line)
+        self._tick()
+        while self._awaits_scrape():
             time.sleep(0.05)
 
-    def _port_wanted(self) -> None:
-        while self._sign is not None and (asker := sockets.accept(self._sign)) is not None:
+    def _port_wanted(self, session: Session, requests: socket.socket) -> None:
+        """Hands our port to a new job's watcher and exits, if our own job is over."""
+        while requests.fileno() >= 0 and (asker := sockets.accept(requests)):
             with asker, suppress(OSError):
                 asker.settimeout(0.1)
-                if asker.recv(16) != PORT_REQUEST or self.session is None:  # a command that looks for watchers
+                if asker.recv(16) != PORT_REQUEST:  # a command that only looks for watchers
                     continue
                 self._note_exits()
-                if not (self._pidfds or self._ending_runs or self._may_restart(self.session)):
-                    self.tick()
-                    self.session.endpoint.close()
-                    self._sign.close()
-                    self._sign, self.done = None, True
+                if not (self._pidfds or self._ending_runs or self._may_restart()):
+                    self._tick()
+                    session.endpoint.close()
+                    requests.close()
+                    self._done = True
                     asker.send(PORT_REQUEST)
 
     def close(self, flush_seconds: float) -> None:
-        self.listener.close()
+        self._listener.close()
         self._job_over()
-        if self.session is not None:
-            self.session.close(flush_seconds)
-        self.console.close()
-        self.console.flush(1.0)
-        for key in list(self.selector.get_map().values()):
+        if self._session is not None:
+            self._session.close(flush_seconds)
+        self._console.close()
+        self._console.flush(1.0)
+        for key in list(self._selector.get_map().values()):
             key.fileobj.close() if isinstance(key.fileobj, socket.socket) else os.close(key.fd)
-        self.selector.close()
+        self._selector.close()
+
+    def close_in_forked_child(self) -> None:
+        """A child that kept our sockets would hold the port and the job's stderr open after the rank has ended."""
+        if self._session is not None:
+            self._session.endpoint.close_in_forked_child()
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.close()
+        self._console.close_in_forked_child()

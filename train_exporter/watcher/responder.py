@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.status import may_abort
-from train_exporter.model.incident import Incident, Outcome
+from train_exporter.model.incident import Incident
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import duration
@@ -20,7 +20,7 @@ from train_exporter.watcher.abort import abort
 from train_exporter.watcher.console import Console
 from train_exporter.watcher.job.local_job import LocalJob
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it is imported only if it is turned on, which saves memory
     from train_exporter.outputs.incidents.notify import Notifier
 
 _RESAVE_SECONDS = 60.0
@@ -41,6 +41,7 @@ class Responder:
         self._saved_at = 0.0
         self._last_saved: Incident | None = None
         self._printed: tuple[object, ...] = ()
+        self._printed_line = False  # what was printed named a culprit's line of code
         self._abort_by: float | None = None
         self._aborted = self._over = self._advised = False
 
@@ -51,7 +52,7 @@ class Responder:
         if (incident := self.tracker.open) is None:
             if verdict.advice and not verdict.is_incident and not self._advised:
                 self._advised = True
-                self._console.write(f"train-exporter: {printable(verdict.advice)}")
+                self._console.say(verdict.advice)
             return
         self._save(incident, now)
         self._print(incident)
@@ -86,16 +87,16 @@ class Responder:
 
     def _print(self, incident: Incident) -> None:
         verdict = incident.verdict
-        content = (incident.detected_at, verdict.gist, any(suspect.where for suspect in verdict.suspects))
-        if verdict.conclusive and (content[:2] != self._printed[:2] or content[2] > self._printed[2]):  # type: ignore[operator]
-            self._printed = content
+        content, has_line = (incident.detected_at, verdict.gist), any(suspect.where for suspect in verdict.suspects)
+        if verdict.conclusive and (content != self._printed or (has_line and not self._printed_line)):
+            self._printed, self._printed_line = content, has_line
             path = printable(str(self._store.path_for(incident)))
             self._console.write(f"train-exporter: {verdict_text(verdict).rstrip()}\n  Evidence: {path}")
 
     def _end(self, incident: Incident | None) -> None:
         if incident is None:
             return
-        outcome: Outcome | None = "aborted" if self._aborted else incident.outcome
+        outcome = "aborted" if self._aborted else incident.outcome
         incident = replace(incident, outcome=outcome)
         self._abort_by = None
         self._store.save(replace(self._last_saved or incident, resolved_at=incident.resolved_at, outcome=outcome))
@@ -103,15 +104,15 @@ class Responder:
             self._notifier.update(incident)
         if outcome == "resumed" and self._printed[:1] == (incident.detected_at,):
             lasted = duration((incident.resolved_at or 0.0) - incident.detected_at)
-            self._console.write(f"train-exporter: Recovered, {lasted} after that report.")
+            self._console.say(f"Recovered, {lasted} after that report.")
 
     def _maybe_abort(self, verdict: Verdict, snapshot: Snapshot, now: float) -> None:
         live = [rank.process.pid for rank in snapshot.ranks if rank.live and rank.process]
         if self._settings.on_stall != "abort" or self._aborted or not live or not may_abort(snapshot, verdict):
             return
-        if self._abort_by is None:
+        if self._abort_by is None:  # first, the next tick saves the evidence once more
             self._abort_by, self._saved = now + _SAVE_BEFORE_ABORT_SECONDS, ()
-            self._console.write("train-exporter: Ending the job's ranks on this node, as on_stall=abort asks.")
+            self._console.say("Ending the job's ranks on this node, as on_stall=abort asks.")
         elif self._store.flush(0.5) or now > self._abort_by:
             self._aborted = True
             if self._notifier is not None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.judge import diagnose
@@ -13,14 +15,14 @@ from train_exporter.launch.identity import Launch
 from train_exporter.launch.job_names import digest
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.outputs.http.access import SecurityError
+from train_exporter.otlp_settings import read_config
 from train_exporter.outputs.http.endpoint import Endpoint
-from train_exporter.outputs.otlp.start import start_otlp
+from train_exporter.outputs.otlp.inputs import Origin, Tick
 from train_exporter.outputs.report.closing import closing_lines
 from train_exporter.settings import DEFAULT_PORT, Settings
 from train_exporter.system import sockets
 from train_exporter.system.health import Health
-from train_exporter.system.terminal import printable
+from train_exporter.tracking.goodput import Goodput
 from train_exporter.tracking.time_split import communication_ratio
 from train_exporter.watcher.console import Console
 from train_exporter.watcher.job.local_job import LocalJob
@@ -28,103 +30,122 @@ from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.ports import Port
 from train_exporter.watcher.responder import Responder
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these are imported only if they are turned on, which saves memory
     from train_exporter.outputs.discovery import DiscoveryEntry
+    from train_exporter.outputs.otlp.exporter import Otlp
 
 
 class Session:
     def __init__(self, launch: Launch, settings: Settings, first: Member, console: Console) -> None:
         self.launch, self._settings, self._console = launch, settings, console
-        self.lock = threading.RLock()  # scrapes read the job from the server's threads
+        self._lock = threading.RLock()  # scrapes read the job from the server's threads
         self.health = Health(console.write)
-        self.name_claim: socket.socket | None = None
+        self._name_claim: socket.socket | None = None
         self.job = LocalJob(settings.job or self._unique_name(), launch, settings, self.health)
         self.responder = Responder(self.job, settings, self.health, console)
         self.endpoint = Endpoint(settings, self.health, self.observe)
-        identity = first.identity
-        offset = identity.get("local_rank") or 0 if settings.serve == "rank" else 0
-        if settings.serve == "rank" and identity.get("local_rank") is None and not launch.multi_node:
-            offset = identity.get("rank") or 0
-        self.port = Port(settings, launch, offset, self.health)
-        self._may_serve = True
+        self.port = Port(settings, launch, first.board.identity, self.health)
+        self._goodput = Goodput()
         self._discovery: DiscoveryEntry | None = None
-        self._otlp = start_otlp(self, settings, first)
+        self._otlp = self._start_otlp(first.pid)
+
+    def _start_otlp(self, pid: int) -> Otlp | None:
+        config = read_config(os.environ, in_rank=self._settings.serve == "rank")
+        if config.problems:
+            self.health.failed("otlp_settings", ". ".join(config.problems))
+        if config.protocols:
+            try:
+                from train_exporter.outputs.otlp.exporter import Otlp
+
+                origin = Origin(self.job.name, self.job.host, pid, self.launch.key, self.launch.multi_node)
+                return Otlp(config, self._settings, origin, self.health, self.observe, self._all_ended)
+            except Exception as error:  # such as a limit on threads, which must not cost the diagnosis
+                self.health.failed("otlp", f"OTLP cannot start, and training goes on: {error!r}")
+        return None
+
+    def _all_ended(self) -> bool:
+        members = self.job.roster.members
+        return bool(members) and not any(member.live for member in members)
 
     def _unique_name(self) -> str:
-        """A scheduler's name is shared by all runs in one allocation or pod, yet each run is a job."""
+        """All runs in one allocation or pod get the same name from the scheduler, so a second one adds a suffix."""
         name = self.launch.job
         if self.launch.multi_node or self._settings.serve == "rank":
             return name
         try:
-            self.name_claim = sockets.listen(f"name/{digest(name)}")
+            self._name_claim = sockets.listen(f"name/{digest(name)}")
         except OSError:
             return f"{name}-{digest(self.launch.key)[:6]}"
         return name
 
     def admit(self, member: Member, attempt: int, since: float) -> None:
-        with self.lock:
+        with self._lock:
             if self.job.is_restart(attempt, since):
-                self.responder.restarted(self.job.snapshot(time.monotonic()))
+                self.responder.restarted(self._snapshot(time.monotonic()))
                 self.job.restart(attempt)
-            self.job.add(member)
+            self.job.roster.add(member)
+
+    def ended(self, member: Member, status: int | None, now: float) -> None:
+        with self._lock:
+            self.job.ended(member, status, now)
 
     def observe(self, detailed: bool) -> tuple[Snapshot, Verdict]:
-        with self.lock:
-            return self.job.snapshot(time.monotonic(), detailed), self.responder.tracker.verdict
+        """A fresh snapshot and the verdict on show. The outputs call this from their own threads."""
+        with self._lock:
+            snapshot = self._snapshot(now := time.monotonic())
+            return self.job.with_detail(snapshot, now) if detailed else snapshot, self.responder.tracker.verdict
+
+    def _snapshot(self, now: float) -> Snapshot:
+        """The job's snapshot, with the totals that were worked out from its earlier ones."""
+        snapshot, dropped = self.job.snapshot(now), dict(self._otlp.dropped) if self._otlp else {}
+        node = replace(snapshot.nodes[0], goodput_seconds=self._goodput.seconds, otlp_dropped=dropped)
+        return replace(snapshot, nodes=(node,))
 
     def tick(self) -> bool:
-        """True while something looks wrong, which is worth a closer look."""
-        self._serve()
-        with self.lock, self.health.guard("diagnosis"):
+        """Reads the job, judges it and acts. Returns True if a stall may be near, so that the next tick comes soon."""
+        if self.port.open(self.endpoint, time.monotonic()):
+            self._announce()
+        with self._lock, self.health.guard("diagnosis"):
             self.job.refresh(now := time.monotonic())
-            snapshot = self.job.snapshot(now, record=True)
+            snapshot, members = self._snapshot(now), self.job.roster.ranks
+            self.job.remember(snapshot, now)
             verdict = diagnose(snapshot)
-            self.job.evidence.gather(self.job.ranks, snapshot.ranks, verdict, now)
+            self.job.evidence.gather(members.values(), snapshot.ranks, verdict, now)
             self.responder.update(snapshot, verdict, now)
-            self._account(snapshot, now)
+            shown = self.responder.tracker.verdict
+            with self.health.guard("goodput"):
+                ratio = communication_ratio([member.decoder.last_ops(now, most=16) for member in members.values()])
+                self._goodput.update(snapshot, shown, now, ratio)
+            if self._otlp is not None:
+                local_size = next((member.board.identity.local_size for member in members.values()), None)
+                readers = {number: member.read_events for number, member in members.items()}
+                self._otlp.tick(Tick(now, snapshot, shown, readers, local_size or 1))
         return self.job.evidence.suspicious and self.responder.tracker.open is None
 
-    def _account(self, snapshot: Snapshot, now: float) -> None:
-        with self.health.guard("goodput"):
-            ratio = communication_ratio([member.last_ops(now, most=16) for member in self.job.ranks])
-            self.job.goodput.update(snapshot, self.responder.tracker.verdict, now, ratio)
-        if self._otlp is not None:
-            self._otlp.tick(snapshot, self.responder.tracker.verdict, now)
-
-    def last_words(self, summary: bool = True) -> list[str]:
-        """To print when the job is over. Waits for the last OTLP flush, for at most 2 s."""
+    def closing_lines(self, summary: bool = True) -> list[str]:
+        """What to print when the job is over. Waits for the last OTLP flush, for at most 2 s."""
         problems = self._otlp.flush() if self._otlp else []
         return problems + (closing_lines(self.observe(False)[0]) if summary else [])
-
-    def _serve(self) -> None:
-        if self._may_serve:
-            try:
-                self.port.open(self.endpoint, time.monotonic(), self._announce)
-            except SecurityError as error:
-                self._may_serve = False
-                self.health.failed("listen", f"nothing is served, and training goes on: {error}")
 
     def _announce(self) -> None:
         settings, port = self._settings, self.port.number or DEFAULT_PORT
         host = self.job.host if self.port.host in ("", "0.0.0.0", "::") else self.port.host
         url = f"http{'s' if settings.tls_cert else ''}://{f'[{host}]' if ':' in host else host}:{port}/"
-        # One line for the job, and one for each node that is not where Prometheus would look.
+        # Rank 0's node prints its address, and so does each node whose port is not where Prometheus would look.
         moved = settings.listen is None and settings.serve == "node" and port != DEFAULT_PORT
-        if moved or any((member.identity.get("rank") or 0) == 0 for member in self.job.members):
-            self._console.write(f"train-exporter: watching job {printable(self.job.name)} at {url}")
+        if moved or any(not member.board.identity.rank for member in self.job.roster.members):
+            self._console.say(f"watching job {self.job.name} at {url}")
         if settings.discovery_dir:
             from train_exporter.outputs.discovery import DiscoveryEntry
 
             if settings.listen is None and host == "127.0.0.1":
-                self._console.write(
-                    "train-exporter: other machines cannot scrape that, unless you set `--listen 0.0.0.0`"
-                )
+                self._console.say("other machines cannot scrape that, unless you set `--listen 0.0.0.0`")
             self._discovery = DiscoveryEntry(settings.discovery_dir, self.health)
             self._discovery.publish(self.job.name, host, port, settings.tls_cert is not None)
 
     def job_over(self) -> None:
-        with self.lock, self.health.guard("diagnosis"):
-            self.responder.job_over(self.job.snapshot(time.monotonic()))
+        with self._lock, self.health.guard("diagnosis"):
+            self.responder.job_over(self._snapshot(time.monotonic()))
         if self._otlp is not None:
             self._otlp.job_over()
 
@@ -135,7 +156,7 @@ class Session:
 
     def close(self, flush_seconds: float) -> None:
         self.endpoint.close()
-        for claim in (self.port.sign, self.name_claim):
+        for claim in (self.port.requests, self._name_claim):
             if claim is not None:
                 with suppress(OSError):
                     claim.close()

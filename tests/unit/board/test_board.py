@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
+from train_exporter.board.phase_clock import PhaseClock
 from train_exporter.board.reader import BoardReader
 from train_exporter.model.rank_ranges import as_runs
 from train_exporter.model.snapshot import Group
-from train_exporter.watcher.job.phase_clock import PhaseClock
 
 seeded = settings(derandomize=True, deadline=None)
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from importlib import import_module
 from time import monotonic
 
-from train_exporter.board import layout
+from train_exporter.board.decoder import Decoder
+from train_exporter.board.reader import BoardReader
 from train_exporter.cli.doctor.check import CheckResult, PythonFailed, ask_python
 from train_exporter.model.snapshot import OpTotals, Rank
 from train_exporter.rank.trial import ALL_REDUCES, BYTES, STEPS, TIMEOUT_SECONDS, Trial, first_line, why_no_nccl
 from train_exporter.settings import load
-from train_exporter.watcher.job.member import Member
 
 _COMPLETION_SECONDS = 5.0  # NCCL's watchdog takes up to a second
 _OTHER_RELEASE = "Another release of torch, or a newer train-exporter, may restore it"
@@ -46,15 +46,15 @@ def _try(backend: str) -> list[CheckResult]:
         job.train(torch, backend)
     except Exception as error:
         return [CheckResult("problem", f"{backend}: a tiny job failed: {first_line(error)}", _REMEDIES[backend])]
-    member = Member(os.getpid(), job.recorder.board.fd, None)
+    decoder = Decoder(board := BoardReader(job.recorder.board.fd))
     ledger = job.recorder.ledger
-    job.poll_until(lambda: not (ledger and ledger.pending) and not member.device.queued(), _COMPLETION_SECONDS)
-    rank = member.read(monotonic(), "")
+    job.poll_until(lambda: not (ledger and ledger.pending) and not decoder.device.queued(), _COMPLETION_SECONDS)
+    rank = decoder.rank(monotonic(), board.progress_at)
     findings = [_loop(rank, job.backward_passes), *_collectives(rank)]
     if backend == "nccl" and job.settings.device_timing == "off":
         findings.append(CheckResult("ok", "the GPU's progress and times were not tried, since device_timing is off"))
     elif backend == "nccl":
-        findings += _device(rank, job.recorder.slots[layout.LAST_MARK] > 0 and not member.device.queued())
+        findings += _device(rank, board.last_mark > 0 and not decoder.device.queued())
     for probe, failure in job.failures.items():
         findings.append(CheckResult("warning", f"our probe `{probe}` failed: {failure}", _OTHER_RELEASE))
     return [finding._replace(text=f"{backend}: {finding.text}") for finding in findings]

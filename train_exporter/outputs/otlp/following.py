@@ -1,4 +1,4 @@
-"""The thread that reads the ranks' rings, and hands on the spans of each attempt and each stall."""
+"""The thread that reads the ranks' events, and hands on the spans of each attempt and each stall."""
 
 from __future__ import annotations
 
@@ -7,75 +7,68 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
 
-from train_exporter.board.layout import RING_EVENTS
-from train_exporter.launch.identity import Launch
-from train_exporter.model.snapshot import Snapshot
-from train_exporter.model.verdict import Verdict
+from train_exporter.model.vocabulary import RING_EVENTS
 from train_exporter.outputs.otlp.ids import Run
+from train_exporter.outputs.otlp.inputs import Origin, Tick
 from train_exporter.outputs.otlp.spans import Span
 from train_exporter.outputs.otlp.tracer import Tracer
+from train_exporter.system.health import Health
 
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
-    from train_exporter.watcher.job.member import Member
-
-_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 0.5  # shorter while rings fill fast
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 0.5  # shorter while the ranks' rings of events fill fast
 _STACK_PATIENCE_SECONDS = 3.0
 _SHARED_BY_NODES = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE")
 
 
-class Tick(NamedTuple):
-    at: float
-    snapshot: Snapshot
-    verdict: Verdict
-    members: dict[int, Member]
-    last: bool = False  # the job is over
-
-
 class Follower:
-    def __init__(self, launch: Launch, ratio: float | None, put: Callable[[list[Span]], None], health: Health) -> None:
-        self._launch, self._ratio, self._put, self._health = launch, ratio, put, health
-        self._ticks: deque[Tick] = deque(maxlen=64)
+    def __init__(self, origin: Origin, ratio: float | None, put: Callable[[list[Span]], None], health: Health) -> None:
+        self._origin, self._ratio, self._put, self._health = origin, ratio, put, health
+        self._ticks: deque[tuple[Tick | None, bool]] = deque(maxlen=64)  # each with whether the job is over
+        self._latest: Tick | None = None
         self._wake, self.drained = threading.Event(), threading.Event()
         self._tracer: Tracer | None = None
         self._generation = 0
         self._stall_since: float | None = None
-        self._stall_sent = self.stopped = False
+        self._stall_sent = self._stopped = False
         threading.Thread(target=self._run, name="train-exporter-otlp-rings", daemon=True).start()
 
-    def tell(self, tick: Tick) -> None:
+    def tell(self, tick: Tick | None, last: bool = False) -> None:
         self.drained.clear()
-        self._ticks.append(tick)
+        self._latest = tick
+        self._ticks.append((tick, last))
         self._wake.set()
+
+    def job_over(self) -> None:
+        self.tell(self._latest, last=True)
+
+    def stop(self) -> None:
+        self._stopped = True
 
     def _run(self) -> None:
         pause, filled = _LEAST_PAUSE_SECONDS, 0
-        while not self.stopped:
+        while not self._stopped:
             self._wake.wait(pause)
             self._wake.clear()
             with self._health.guard("tracing"):
                 while self._ticks:
-                    self._take(self._ticks.popleft())
+                    self._take(*self._ticks.popleft())
                 if self._tracer is not None:
                     filled = self._tracer.read()
                     self._put(self._tracer.finished(time.monotonic()))
-            pause = min(
-                max(pause * (0.5 if filled > RING_EVENTS / 4 else 1.2), _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS
-            )
+            pause *= 0.5 if filled > RING_EVENTS / 4 else 1.2
+            pause = min(max(pause, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
-    def _take(self, tick: Tick) -> None:
-        if tick.members:
-            if self._tracer is not None and not self._tracer.follows_any(tick.members):
+    def _take(self, tick: Tick | None, last: bool) -> None:
+        if tick and tick.readers:
+            if self._tracer is not None and not self._tracer.follows_any(tick.readers):
                 self._end_attempt()
             tracer = self._tracer = self._tracer or Tracer(self._run_of(tick), self._ratio)
-            tracer.follow(self._run_of(tick), tick.members, tick.snapshot.ranks, tick.at)
-            if self._stall_is_due(tick):
+            tracer.follow(self._run_of(tick), tick.readers, tick.snapshot.ranks, tick.at)
+            if self._stall_is_due(tick, last):
                 tracer.read()
                 self._put(tracer.finished(tick.at, everything=True))
                 self._put(tracer.stalled(tick.snapshot.ranks, tick.verdict, tick.at))
-        if tick.last:
+        if last:
             self._end_attempt()
             self.drained.set()
 
@@ -88,22 +81,22 @@ class Follower:
             self._put(tracer.finished(time.monotonic(), everything=True) + tracer.tail())
 
     def _run_of(self, tick: Tick) -> Run:
-        snapshot, identity = tick.snapshot, next(iter(tick.members.values())).identity
-        launch = [os.environ.get(name, "") for name in _SHARED_BY_NODES]
-        if (identity.get("local_size") or 1) == snapshot.world_size:
-            launch.append(self._launch.key)
-        if not self._launch.multi_node and not snapshot.attempt:  # one script may start several jobs in turn
+        """All nodes must derive the same trace ids, so this uses only what each of them knows."""
+        snapshot, launch = tick.snapshot, [os.environ.get(name, "") for name in _SHARED_BY_NODES]
+        if tick.local_size == snapshot.world_size:
+            launch.append(self._origin.launch_key)
+        if not self._origin.multi_node and not snapshot.attempt:  # one script may start several jobs in turn
             launch.append(str(self._generation))
         return Run(snapshot.job, snapshot.attempt, snapshot.world_size, " ".join(launch))
 
-    def _stall_is_due(self, tick: Tick) -> bool:
-        """Once for each stall, when the culprit's line is known or will not be."""
+    def _stall_is_due(self, tick: Tick, last: bool) -> bool:
+        """True once for each stall: when the culprit's line of code is known, or has been awaited long enough."""
         verdict = tick.verdict
         if not verdict.is_stoppage:
             self._stall_since, self._stall_sent = None, False
             return False
         self._stall_since = self._stall_since or tick.at
         placed = verdict.kind == "dead" or all(suspect.where for suspect in verdict.suspects)
-        due = not self._stall_sent and (placed or tick.last or tick.at - self._stall_since > _STACK_PATIENCE_SECONDS)
+        due = not self._stall_sent and (placed or last or tick.at - self._stall_since > _STACK_PATIENCE_SECONDS)
         self._stall_sent |= due
         return due

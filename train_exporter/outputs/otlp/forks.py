@@ -1,4 +1,4 @@
-"""Under serve=rank our threads import the exporters while the rank may be forking its loader workers.
+"""Under serve=rank, our threads import OpenTelemetry while the rank may be forking its loader workers.
 
 A child inherits each module that was being imported, half made and locked by a thread that the fork did not copy. A
 dataset that then imports `requests` would wait for ever.
@@ -13,8 +13,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-importing: set[int] = set()  # the threads of ours that are at it
-_PATIENCE_SECONDS = 2.0
+importing: set[int] = set()  # each of our threads keeps its own id here while it imports
+_PATIENCE_SECONDS = 2.0  # the longest that forks are held up, all together
 
 
 def guard_forks() -> None:

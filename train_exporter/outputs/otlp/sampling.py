@@ -23,11 +23,11 @@ _BURST_TRACES = 8
 
 
 def period_seconds(world_size: int) -> float:
-    """About the time between two ordinary traces. It grows with their size."""
+    """The usual time between two traces, which grows with the number of ranks in them."""
     return max(1.0, min(world_size, MOST_RANKS) / 2)
 
 
-class _Allowance:
+class _TokenBucket:
     def __init__(self, burst: float) -> None:
         self._burst = self._left = burst
         self._at = 0.0
@@ -44,10 +44,10 @@ class Sampler:
     def __init__(self, run: Run, ratio: float | None) -> None:
         self._run, self._ratio = run, ratio
         self._period = period_seconds(run.world_size)
-        self._detail, self._outliers = _Allowance(_BURST_TRACES), _Allowance(1)
+        self._detail, self._outliers = _TokenBucket(_BURST_TRACES), _TokenBucket(1)
 
     def reason(self, steps: Mapping[int, Step]) -> str | None:
-        """Why this step, given by each local rank, is kept. None if it is not."""
+        """Why a step is traced, or None if it is not. `steps` has each local rank's record of it."""
         step = steps[min(steps)]
         if any(each.slow for each in steps.values()):
             return "slow"
@@ -75,14 +75,14 @@ class Sampler:
         return sorted(chosen)
 
     def most_children(self, now: float) -> int | None:
-        """Slow steps are always kept, so a storm of them gives up detail instead."""
+        """How many events a rank's span may hold. Slow steps are all traced, so a flood of them gets less detail."""
         if self._ratio == 1:
             return None
         return MOST_CHILDREN if self._ratio or self._detail.take(now, 2 / self._period) else FEWEST_CHILDREN
 
 
 def _late_rank(steps: Mapping[int, Step]) -> int | None:
-    """Of a slow step: the rank that spent much of the extra time outside collectives, while the others did not."""
+    """In a slow step, the one rank that spent much of the extra time outside collectives, if there is one."""
     excess = max((step.seconds - (step.usual_seconds or 0.0) for step in steps.values() if step.slow), default=None)
     if excess is None:
         return None

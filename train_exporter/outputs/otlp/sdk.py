@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import struct
 import threading
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -27,13 +26,11 @@ from train_exporter.version import __version__
 
 _SCOPE = InstrumentationScope("train-exporter", __version__)
 _UNITS = {"seconds": "s", "bytes": "By", "hertz": "Hz", "watts": "W", "celsius": "Cel"}
-# Prometheus' own mark for a series that has ended. The SDK cannot set the protocol's flag for that.
-STALE: float = struct.unpack("<d", struct.pack("<Q", 0x7FF0000000000002))[0]
 _ours = threading.local()
 
 
 def _keep_our_complaints(record: logging.LogRecord) -> bool:
-    """Exporters log every retry, and under serve=rank they would do so into the user's log."""
+    """Captures what exporters log on our threads. Under serve=rank, each retry would land in the user's log."""
     complaints = getattr(_ours, "complaints", None)
     if complaints is not None and record.levelno >= logging.WARNING and len(complaints) < 2:
         complaints.append(record.getMessage())
@@ -58,15 +55,15 @@ def _session_trusting(certificate: str) -> Any:
 
 
 class Client:
-    """Is made and used on one thread."""
+    """One signal's exporter. It must be made and used on the same thread."""
 
     def __init__(self, signal: Signal, protocol: str, defaults: Mapping[str, str]) -> None:
         name, kind = ("trace", "Span") if signal == "traces" else ("metric", "Metric")
         module = import_module(f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}.{name}_exporter")
-        self.complaints: list[str] = []  # of the export under way
+        self.complaints: list[str] = []  # what the exporter has logged during the export under way
         _ours.complaints = self.complaints
         _filter_loggers()
-        # Or the user's HTTP instrumentation would trace our requests.
+        # This keeps the user's HTTP instrumentation from tracing our requests. The SDK has no public name for the key.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         self._resource = Resource(defaults).merge(OTELResourceDetector().detect())
         certificate = option(os.environ, signal, "CERTIFICATE")[1]
@@ -75,7 +72,7 @@ class Client:
         _filter_loggers()  # its transport may only now have been imported
 
     def send_spans(self, spans: Sequence[Span]) -> str | None:
-        """What went wrong, or None."""
+        """Returns what went wrong, or None."""
         return self._send([self._span(span) for span in spans])
 
     def send_metrics(

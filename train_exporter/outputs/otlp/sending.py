@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from train_exporter.otlp_settings import EXTRAS, Signal, option
@@ -15,12 +16,14 @@ from train_exporter.outputs.metrics.model import Metric, Point
 from train_exporter.outputs.otlp import forks
 from train_exporter.outputs.otlp.spans import Span
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing OpenTelemetry is slow and may fail, so the sending thread does it
     from train_exporter.outputs.otlp.sdk import Client
 
 FILE_OPTIONS = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
 _BATCH_SPANS = 512
 _REST_AFTER_FAILURE_SECONDS = 1.0
+# The NaN by which Prometheus marks the end of a series. The SDK cannot set OTLP's own flag for that.
+_STALE: float = struct.unpack("<d", struct.pack("<Q", 0x7FF0000000000002))[0]
 
 Report = Callable[[Signal, str | None, int], None]  # the problem or None, and how many spans or points it cost
 
@@ -32,7 +35,7 @@ class Sender:
         self._protocol, self._resource, self._report = protocol, resource, report
         self._changed = threading.Condition()
         self._in_flight: int | None = None
-        self._stopped = self.broken = False
+        self._stopped = self._broken = False
         self._complaints: list[str] = []
         self._heard_by = math.inf  # by when the first export will have said what is wrong, if it can
 
@@ -45,15 +48,18 @@ class Sender:
             self._changed.notify_all()
 
     def flush(self, deadline: float) -> None:
-        """What has not been delivered by then counts as dropped."""
+        """Waits until the deadline. What has not been delivered by then counts as dropped."""
         with self._changed:
-            idle = lambda: self.broken or (self._in_flight is None and not self._waiting())  # noqa: E731
-            if not self._changed.wait_for(idle, deadline - time.monotonic()):
+            if not self._changed.wait_for(self._is_idle, deadline - time.monotonic()):
                 dropped, self._in_flight = self._discard() + (self._in_flight or 0), None
-                problem = next(
-                    iter(self._complaints), "the collector had not taken the last of them when the job ended"
-                )
+                problem = self._complaint("the collector had not taken the last of them when the job ended")
                 self._report(self.signal, problem, dropped)
+
+    def _is_idle(self) -> bool:
+        return self._broken or (self._in_flight is None and not self._waiting())
+
+    def _complaint(self, otherwise: str | None) -> str | None:
+        return next(iter(self._complaints), otherwise)
 
     def _run(self) -> None:
         forks.importing.add(threading.get_ident())
@@ -79,7 +85,8 @@ class Sender:
 
     def _connect(self) -> Client | None:
         files = (option(os.environ, self.signal, name) for name in FILE_OPTIONS)
-        problem = next((f"{name} is {path!r}, which cannot be read" for name, path in files if _unreadable(path)), None)
+        unreadable = ((name, path) for name, path in files if path and not os.access(path, os.R_OK))
+        problem = next((f"{name} is {path!r}, which cannot be read" for name, path in unreadable), None)
         try:
             if problem is None:
                 from train_exporter.outputs.otlp.sdk import Client
@@ -90,7 +97,7 @@ class Sender:
         except Exception as error:
             problem = f"the exporter cannot start ({type(error).__name__}); check the OTEL_EXPORTER_OTLP_* variables"
         with self._changed:
-            self.broken = True
+            self._broken = True
             self._report(self.signal, problem, self._discard())
             self._changed.notify_all()
         return None
@@ -106,10 +113,6 @@ class Sender:
         raise NotImplementedError
 
 
-def _unreadable(path: str) -> bool:
-    return bool(path) and not os.access(path, os.R_OK)
-
-
 class SpanSender(Sender):
     signal = "traces"
 
@@ -118,14 +121,14 @@ class SpanSender(Sender):
         self._spans: deque[Span] = deque(maxlen=most)
 
     def put(self, spans: list[Span]) -> None:
-        """When the queue is full the oldest go, so that a stall is not lost behind routine steps."""
+        """A full queue drops its oldest spans, so that a stall is not lost behind routine steps."""
         with self._changed:
             expected = len(self._spans) + len(spans)
-            self._spans.extend(() if self.broken else spans)
+            self._spans.extend(() if self._broken else spans)
             if dropped := expected - len(self._spans):
-                # Only the first problem is logged, so it should be the real one.
-                guess = "the collector does not keep up" if self.broken or time.monotonic() > self._heard_by else None
-                self._report(self.signal, next(iter(self._complaints), guess), dropped)
+                # Only the first problem is logged, so we guess at one only once the exporter has had time to say.
+                guess = "the collector does not keep up" if self._broken or time.monotonic() > self._heard_by else None
+                self._report(self.signal, self._complaint(guess), dropped)
             self._changed.notify_all()
 
     def _waiting(self) -> bool:
@@ -148,7 +151,7 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class MetricSender(Sender):
-    """Has no queue: totals are read when they can be sent, so a push that fails loses only its resolution."""
+    """Needs no queue: it reads the totals when it can send them, so a failed push only leaves a gap in time."""
 
     signal = "metrics"
 
@@ -174,27 +177,25 @@ class MetricSender(Sender):
         return 0
 
     def _send(self, client: Client) -> str | None:
-        from train_exporter.outputs.otlp.sdk import STALE
-
         self._wanted = False
         attempt, collected = self._collect()
         if self._attempt not in (None, attempt):  # the ranks' counters have started again
             self._began_ns = time.time_ns()
         self._attempt = attempt
-        gauges = dict(_gauges(collected))
+        gauges = {
+            (metric.name, tuple(point.labels.items())): metric
+            for metric, values in collected
+            if metric.type == "gauge"
+            for point in values
+        }
         # A scrape ends a series by leaving it out. A pushed one, such as a culprit, would live on for five minutes.
         by_name = {metric.name: (metric, values) for metric, values in collected}
         for (name, labels), metric in self._gauges.items():
             if (name, labels) not in gauges:
-                by_name.setdefault(name, (metric, []))[1].append(Point(dict(labels), STALE))
+                by_name.setdefault(name, (metric, []))[1].append(Point(dict(labels), _STALE))
         self._in_flight = sum(len(values) for _, values in by_name.values())
         starts = {name: self._began_ns if metric.of_rank else self._first_ns for name, (metric, _) in by_name.items()}
-        if not (problem := client.send_metrics(list(by_name.values()), starts, time.time_ns())):
+        problem = client.send_metrics(list(by_name.values()), starts, time.time_ns())
+        if not problem:
             self._gauges = gauges
         return problem
-
-
-def _gauges(collected: Collected) -> Iterable[tuple[_Series, Metric]]:
-    for metric, values in collected:
-        if metric.type == "gauge":
-            yield from (((metric.name, tuple(point.labels.items())), metric) for point in values)

@@ -6,10 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from train_exporter.board.layout import EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_PHASE
-from train_exporter.board.reader import Event
+from train_exporter.model.events import Event
 from train_exporter.model.snapshot import Group
-from train_exporter.model.vocabulary import INPUT, OPS
+from train_exporter.model.vocabulary import EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_PHASE, INPUT, OPS
 from train_exporter.outputs.otlp.ids import Run, span_id
 from train_exporter.outputs.otlp.steps import Step, longest
 from train_exporter.system.terminal import printable
@@ -44,7 +43,7 @@ class Trace:
         self.spans: list[Span] = []
         self._id = run.trace_id(number, variant)
         self._common: Attributes = {"train_job": printable(run.job), "attempt": run.attempt, "step": number}
-        self._offset_ns = time.time_ns() - time.monotonic_ns()  # one reading, so that nesting is exact
+        self._offset_ns = time.time_ns() - time.monotonic_ns()  # read once, so that spans nest exactly
 
     def add_root(
         self, name: str, start: float, end: float, more: Attributes, error: str | None = None, link: int | None = None

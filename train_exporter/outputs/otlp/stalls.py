@@ -1,15 +1,14 @@
-"""What a trace says of a step that has stalled: the verdict, what each rank is in, and the culprit's stack."""
+"""What a trace says of a step that has stalled: the verdict, each rank's open ops, and the culprit's stack."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from train_exporter.board.layout import EVENT_PHASE
-from train_exporter.board.reader import Event
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread
+from train_exporter.model.events import Event
 from train_exporter.model.snapshot import Frame, Rank
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.vocabulary import OPS
+from train_exporter.model.vocabulary import EVENT_PHASE, OPS
 from train_exporter.model.wording import place
 from train_exporter.outputs.otlp.spans import Attributes, Names
 from train_exporter.system.terminal import printable

@@ -9,13 +9,13 @@ from heapq import nlargest
 from statistics import median
 from typing import NamedTuple
 
-from train_exporter.board.layout import EVENT_DEVICE_OP, EVENT_DEVICE_STEP, EVENT_STEP
-from train_exporter.board.reader import Event
-from train_exporter.model.vocabulary import OPS
+from train_exporter.model.events import Event
+from train_exporter.model.vocabulary import EVENT_DEVICE_OP, EVENT_DEVICE_STEP, EVENT_STEP, OPS
 
 _MOST_EVENTS = 2048  # of one step
 _SLOW_FACTOR, _SLOW_EXCESS_SECONDS = 2.0, 0.05
-_USUAL_STEPS = 31
+_USUAL_STEPS = 31  # the usual step time is the median of this many
+_END_LAG_SECONDS = 1.5  # a rank sees the end of an op on its GPU within this time
 
 
 class DeviceSeconds(NamedTuple):
@@ -52,15 +52,25 @@ def longest(events: list[Event], most: int) -> list[Event]:
 class StepCutter:
     def __init__(self, started_at: float) -> None:
         self.serial = 0  # of the last event taken
-        self.finished: dict[int, Step] = {}  # until the caller takes them
+        self.finished: dict[int, Step] = {}  # kept until they are released
         self.open = Step(1, started_at, started_at)
         self.on_device = False  # the GPU's times are still to come when a step has finished
-        self.timed_until = 0  # the last step for which they have come
-        self._next_step_so_far = DeviceSeconds()  # of the step after `timed_until`
+        self._timed_until = 0  # the last step for which they have come
+        self._next_step_so_far = DeviceSeconds()  # of the step after `_timed_until`
         self._durations: deque[float] = deque(maxlen=_USUAL_STEPS)
-        self._marks: dict[int, tuple[int, float]] = {}  # by k: the last step that 2^k divides, and when it ended
+        self._stretch_ends: dict[int, tuple[int, float]] = {}  # by k: the last step that 2^k divides, and when it ended
 
-    def take(self, events: Iterable[Event]) -> None:
+    def first_incomplete(self, now: float) -> int:
+        """The first step of which more may be learned. A GPU's times and the ends of its ops come after the step."""
+        steps = self.finished.values() if self.on_device else ()
+        late = (step.number for step in steps if step.number >= self._timed_until or now - step.end < _END_LAG_SECONDS)
+        return min(late, default=self.open.number)
+
+    def release(self, number: int) -> None:
+        del self.finished[number]
+
+    def take(self, events: Iterable[Event], on_device: bool) -> None:
+        self.on_device = on_device
         for event in events:
             step = self.open
             step.lost_events += int(event.serial) - self.serial - 1
@@ -81,12 +91,12 @@ class StepCutter:
 
     def _note_device_time(self, steps_taken: int, compute_seconds: float, wait_seconds: float) -> None:
         """A long step is timed in parts. All but its last part still carry the number of the step before."""
-        earlier = self._next_step_so_far if steps_taken - self.timed_until in (0, 1) else DeviceSeconds()
+        earlier = self._next_step_so_far if steps_taken - self._timed_until in (0, 1) else DeviceSeconds()
         total = DeviceSeconds(earlier.compute + compute_seconds, earlier.wait + wait_seconds)
-        if steps_taken == self.timed_until:
+        if steps_taken == self._timed_until:
             self._next_step_so_far = total
             return
-        self.timed_until, self._next_step_so_far = steps_taken, DeviceSeconds()
+        self._timed_until, self._next_step_so_far = steps_taken, DeviceSeconds()
         # The clock starts somewhere in the start-up or in the first step, so that step's times would be wrong.
         if steps_taken > 1 and (step := self.finished.get(steps_taken)):
             step.device_seconds = total
@@ -101,8 +111,9 @@ class StepCutter:
 
     def _finish(self, step: Step, number: int, start: float, end: float) -> None:
         # The first call of train_exporter.step() starts the count again, and takes in the steps counted so far.
-        for repeated in [earlier for earlier in self.finished if earlier >= number] if number < step.number else ():
-            step.events[:0] = self.finished.pop(repeated).events
+        if number < step.number:
+            for repeated in [earlier for earlier in self.finished if earlier >= number]:
+                step.events[:0] = self.finished.pop(repeated).events
         early = [event for event in step.events if event.end <= start]
         if early:
             step.events = [event for event in step.events if event.end > start]
@@ -120,10 +131,10 @@ class StepCutter:
     def _stretch(self, step: Step) -> float | None:
         level = (step.number & -step.number).bit_length() - 1
         if step.number == 1:
-            self._marks = dict.fromkeys(range(64), (0, step.start))
-        number, ended = self._marks.get(level, (step.number, 0.0))
+            self._stretch_ends = dict.fromkeys(range(64), (0, step.start))
+        number, ended = self._stretch_ends.get(level, (step.number, 0.0))
         for lower in range(level + 1):
-            self._marks[lower] = step.number, step.end
+            self._stretch_ends[lower] = step.number, step.end
         if not level:
             return step.seconds
         return step.end - ended if number == step.number - (1 << level) else None

@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from train_exporter.board import layout
 from train_exporter.diagnosis.status import looks_stuck
 from train_exporter.diagnosis.where import awaited_worker
-from train_exporter.model.snapshot import Frame, Hotspot, Process, Rank, Thread
+from train_exporter.model.snapshot import Hotspot, Process, Rank, Thread
 from train_exporter.model.verdict import Verdict
 from train_exporter.sources.gpu.infiniband import link_faults
 from train_exporter.sources.stacks import dumps
 from train_exporter.sources.stacks.blockers import annotate
-from train_exporter.system import sockets
 from train_exporter.system.health import Health
 from train_exporter.watcher.job.member import Member
 
-_WARY_SECONDS = 2.0  # before the limit runs out, from when the watcher looks more often
-_EARLY_SECONDS = 0.5  # before it, when stacks are taken so as to be there for the verdict
+_WARY_SECONDS = 2.0  # this long before a stall limit runs out, the watcher begins to look more often
+_EARLY_SECONDS = 0.5  # this long before, it takes stacks, so that they are there for the verdict
 _PING_SECONDS = 1.0
 _PATIENCE_SECONDS = 3.0
 _REFRESH_SECONDS = 30.0
-_PARALLEL = 4
+
+_Stacks = dict[int, tuple[tuple[Thread, ...], str | None]]  # by pid: the threads, and why any are missing
 
 
 class Evidence:
     def __init__(self, health: Health) -> None:
         self._health = health
-        self._stacks: dict[int, tuple[tuple[Thread, ...], str | None]] = {}
+        self._stacks: _Stacks = {}
         self._profiles: dict[int, tuple[Hotspot, ...]] = {}
         self._batch: list[threading.Thread] = []
         self.suspicious = False
@@ -39,7 +38,7 @@ class Evidence:
         self._pinged_at = 0.0
         self._suspected_at: float | None = None
         self._profiles_at: float | None = None
-        self._stuck: dict[int, float] = {}  # by pid, the last progress of those that were stuck at the last dump
+        self._stuck: dict[int, float] = {}  # by pid, the last progress of each rank that was stuck at the last dump
         self._stacks_due, self._refresh_seconds = 0.0, _PATIENCE_SECONDS
 
     def attach(self, process: Process) -> Process:
@@ -58,43 +57,40 @@ class Evidence:
         dumped = all(process.threads or process.stacks_missing for process in processes)
         return dumped or now - (self._suspected_at or now) > _PATIENCE_SECONDS
 
-    def gather(self, members: Sequence[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
+    def gather(self, members: Iterable[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
         live = [(member, rank) for member, rank in zip(members, ranks, strict=True) if rank.live and rank.process]
         stuck = {member.pid: member.progress_at for member, rank in live if looks_stuck(rank, _EARLY_SECONDS)}
         self.suspicious = verdict.is_incident or any(looks_stuck(rank, _WARY_SECONDS) for _, rank in live)
         if self.suspicious and now - self._pinged_at > _PING_SECONDS:
             self._pinged_at = now
-            _ping_devices([member for member, rank in live if looks_stuck(rank, _WARY_SECONDS) and not rank.pending])
+            for member, rank in live:
+                if looks_stuck(rank, _WARY_SECONDS) and not rank.pending:
+                    _ping_device(member)
         self._suspected_at = (self._suspected_at or now) if stuck or verdict.is_incident else None
         if verdict.kind == "slow":
             self._gather_profiles([rank for _, rank in live], verdict, now)
         elif self._profiles_at is not None and now - self._profiles_at > 2 * _REFRESH_SECONDS:
             self._profiles, self._profiles_at = {}, None
+        fresh = stuck.items() - self._stuck.items()  # these may have been anywhere when stacks were last taken
         if not stuck and verdict.kind in ("healthy", "slow"):
             self._stacks, self._stuck, self._stacks_due, self.link_faults = {}, {}, 0.0, None
-        elif not self._busy() and (stuck.items() - self._stuck.items() or now >= self._stacks_due):
-            # A rank that is newly stuck may have been anywhere when stacks were last taken.
-            fresh = bool(stuck.items() - self._stuck.items())
+        elif not self._busy() and (fresh or now >= self._stacks_due):
             self._refresh_seconds = _PATIENCE_SECONDS if fresh else min(2 * self._refresh_seconds, _REFRESH_SECONDS)
             self._stuck, self._stacks_due = stuck, now + self._refresh_seconds
             owners = {member.pid: member for member, _ in live}
             first = [process.pid for _, rank in live for process in _key_processes(rank)]
             rest = [worker.pid for _, rank in live for worker in rank.workers if worker.state != "gone"]
-            pids = dict.fromkeys(first + rest)
-            tasks = [partial(self._take_stacks, self._stacks, pid, owners.get(pid)) for pid in pids]
-            self._run([self._read_links, *tasks])
+            tasks = [partial(_take_stacks, self._stacks, pid, owners.get(pid)) for pid in dict.fromkeys(first + rest)]
+            self._run([self._read_links, *tasks], parallel=4)
 
     def _read_links(self) -> None:
         self.link_faults = link_faults()
 
     def _gather_profiles(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
-        if self._profiles_at is not None:
-            placed = any(suspect.where for suspect in verdict.suspects)
-            hopeful = now - (self._suspected_at or now) < _REFRESH_SECONDS
-            period = 2 * _PATIENCE_SECONDS if hopeful and not placed else 10 * _REFRESH_SECONDS
-            if now - self._profiles_at < period:
-                return
-        if self._busy():
+        # A profile is repeated soon only while no culprit's line has been found.
+        searching = now - (self._suspected_at or now) < _REFRESH_SECONDS and not any(s.where for s in verdict.suspects)
+        period = 2 * _PATIENCE_SECONDS if searching else 10 * _REFRESH_SECONDS
+        if self._busy() or (self._profiles_at is not None and now - self._profiles_at < period):
             return
         culprits = [rank for rank in ranks if rank.rank in verdict.culprits][:2]
         peers = [rank for rank in ranks if rank.rank not in verdict.culprits][:1]
@@ -107,19 +103,10 @@ class Evidence:
 
         self._run([partial(take, *target) for target in targets], len(targets))
 
-    def _take_stacks(
-        self, found: dict[int, tuple[tuple[Thread, ...], str | None]], pid: int, owner: Member | None
-    ) -> None:
-        threads, missing = dumps.dump(pid)
-        if not (threads and threads[0].frames) and owner is not None and (own := _own_stacks(owner)):
-            threads, missing = annotate(pid, own), f"{missing}; the rank took its own, but its loader workers cannot"
-        if threads or pid not in found:
-            found[pid] = threads, missing or (None if threads else "py-spy found no threads")
-
     def _busy(self) -> bool:
         return any(thread.is_alive() for thread in self._batch)
 
-    def _run(self, tasks: Sequence[Callable[[], None]], parallel: int = _PARALLEL) -> None:
+    def _run(self, tasks: Sequence[Callable[[], None]], parallel: int) -> None:
         remaining = iter(tasks)
 
         def work() -> None:
@@ -140,22 +127,28 @@ def _key_processes(rank: Rank) -> list[Process]:
     return [process for process in processes if process and process.state != "gone"] if rank.live else []
 
 
-def _ping_devices(members: Sequence[Member]) -> None:
-    """A rank that waits for its GPU before the next mark shows nothing, unless its housekeeping thread adds one."""
-    for member in members:
-        # A rank with no heartbeat reads no messages, and they would pile up in front of a request for its stacks.
-        listens = time.monotonic() - member.last_alive_at < _PING_SECONDS
-        if member.link is not None and listens and member.board.slots[layout.LAST_MARK] and not member.device.queued():
-            sockets.send(member.link, {"type": "ping_device"})
+def _ping_device(member: Member) -> None:
+    """A GPU with no mark in its queue could be idle or stuck, so the rank's housekeeping thread is asked to add one."""
+    # A rank with no heartbeat reads no messages, and pings would pile up in front of a request for its stacks.
+    listens = time.monotonic() - member.board.last_alive_at < _PING_SECONDS
+    if listens and member.board.last_mark and not member.decoder.device.queued():
+        member.ask("ping_device")
+
+
+def _take_stacks(found: _Stacks, pid: int, rank: Member | None) -> None:
+    threads, missing = dumps.dump(pid)
+    if rank is not None and not (threads and threads[0].frames) and (own := _own_stacks(rank)):
+        threads, missing = annotate(pid, own), f"{missing}; the rank took its own, but its loader workers cannot"
+    if threads or pid not in found:
+        found[pid] = threads, missing or (None if threads else "py-spy found no threads")
 
 
 def _own_stacks(member: Member) -> tuple[Thread, ...]:
-    """Asks the rank's housekeeping thread, which answers unless the GIL is held."""
+    """Where py-spy fails, the rank's housekeeping thread takes the stacks. It cannot while the GIL is held."""
     asked_at = time.monotonic()
-    if member.link is not None and sockets.send(member.link, {"type": "stacks"}):
+    if member.ask("stacks"):
         while time.monotonic() < asked_at + 1.5:
-            if (answer := member.board.read(layout.STACKS)) and answer["at"] > asked_at - 0.2:
-                threads = answer["threads"]
-                return tuple(Thread(t["name"], tuple(Frame(*frame) for frame in t["frames"]), t["id"]) for t in threads)
+            if threads := member.board.own_stacks(taken_after=asked_at - 0.2):
+                return threads
             time.sleep(0.05)
     return ()

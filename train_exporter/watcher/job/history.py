@@ -1,4 +1,4 @@
-"""A rank's recent past, as intervals: the thirds that slowness is judged on, and the timeline."""
+"""A rank's recent past, as intervals: the three that slowness is judged on, and those of the timeline."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GPU_SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")
 class _Sample(NamedTuple):
     at: float
     phase_seconds: Mapping[str, float]
-    totals: dict[str, float]  # by the field of Interval that takes their difference
+    totals: dict[str, float]  # running totals, by the field of `Interval` that holds their growth
     untimed_steps: float
     device: DeviceTime | None
 
@@ -42,7 +42,7 @@ class History:
     def add(self, now: float, rank: Rank, node: Node, slow_batches: float, untimed_steps: float, limit: float) -> None:
         self._note_compute(rank.device)
         mean_step_seconds = rank.step_durations.total_seconds / max(rank.steps - untimed_steps, 1)
-        window = max(2 * limit, 9 * mean_step_seconds)  # each third must hold a few timed steps
+        window = max(2 * limit, 9 * mean_step_seconds)  # each of its three intervals must hold a few timed steps
         if self._samples and now - self._samples[-1].at < 0.9 * window / _SAMPLES_PER_WINDOW:
             return
         self._follow_workers(rank)
@@ -70,18 +70,19 @@ class History:
             self.timed_ratio = min(max(1 - (untimed_steps - cuts[0].untimed_steps) / steps, 0.0), 1.0)
 
     def _note_compute(self, device: DeviceTime | None) -> None:
-        if self._device_before is None:  # the first steps warm up
-            self._device_before = device
-        elif device and (lately := device.since(self._device_before)) and lately.steps >= _STEADY_STEPS:
+        """Learns how long the GPU's own work in a step takes when the rank is at its fastest."""
+        self._device_before = self._device_before or device  # leaves out the first steps, which warm up
+        lately = device and device.since(self._device_before)
+        if lately and lately.steps >= _STEADY_STEPS:
             self._device_before, seconds = device, lately.compute_seconds / lately.steps
             self._computes.append(seconds)
             self._least_compute = min(seconds, self._least_compute)
-            # The fastest of many stretches was lucky. A median of differences measures luck, and ignores a slowdown.
+            # The minimum is too low by some noise. The median difference measures that, even across a slowdown.
             noise = median([abs(later - earlier) for earlier, later in pairwise(self._computes)] or [0.0])
             self.usual_compute_seconds = self._least_compute + _LUCKIEST_DEVIATIONS * noise
 
     def _follow_workers(self, rank: Rank) -> None:
-        """Workers come and go with each epoch, so only what each adds is summed."""
+        """Loader workers come and go with each epoch, so this sums the growth of each one's CPU times."""
         current = {}
         for worker in rank.workers:
             if worker.cpu_seconds is not None:
@@ -92,18 +93,13 @@ class History:
         self._workers = current
 
     def timeline(self, now: float) -> tuple[Interval, ...]:
-        """With only what a picture of it needs."""
-        intervals = (_between(start, end, now) for start, end in pairwise(self._samples))
-        return tuple(
-            Interval(
-                round(each.age_seconds, 3),
-                round(each.seconds, 3),
-                each.steps,
-                each.batches,
-                {phase: round(seconds, 3) for phase, seconds in each.phase_seconds.items() if seconds >= 0.001},
-            )
-            for each in intervals
-        )
+        """The intervals between all samples, with only the fields and digits that a chart needs."""
+        timeline = []
+        for start, end in pairwise(self._samples):
+            full = _between(start, end, now)
+            phases = {phase: round(seconds, 3) for phase, seconds in full.phase_seconds.items() if seconds >= 0.001}
+            timeline.append(Interval(round(now - end.at, 3), round(full.seconds, 3), full.steps, full.batches, phases))
+        return tuple(timeline)
 
 
 def _between(start: _Sample, end: _Sample, now: float) -> Interval:

@@ -23,9 +23,9 @@ ALL_REDUCE, LOADER = OPS.index("all_reduce"), layout.EVENT_PHASE + INPUT
 class Node:
     def __init__(self, ranks, world_size, ratio=None):
         self.boards = {rank: Board() for rank in ranks}
-        self.members = {rank: Member(os.getpid(), board.fd, None) for rank, board in self.boards.items()}
+        self.readers = {rank: Member(os.getpid(), board.fd, None).read_events for rank, board in self.boards.items()}
         self.tracer = Tracer(Run("job", 0, world_size), ratio)
-        self.tracer.follow(self.tracer.run, self.members, (), 0.0)
+        self.tracer.follow(self.tracer.run, self.readers, (), 0.0)
         self.spans, self.now = [], 0.0
         for board in self.boards.values():
             board.close()
@@ -134,7 +134,7 @@ def test_a_step_has_the_throttle_reasons_that_were_in_force_during_it():
     for step in range(1, 6):
         if step in readings:
             rank = samples.rank(gpu=samples.gpu(throttle_reasons=readings[step]))
-            node.tracer.follow(node.tracer.run, node.members, [rank], step - 0.5)
+            node.tracer.follow(node.tracer.run, node.readers, [rank], step - 0.5)
         node.step(step)
     reasons = [span.attributes.get("gpu_throttle_reasons") for span in node.spans if span.name == "rank 0"]
     assert reasons[1:] == [None, [], ["hw_thermal"], ["hw_thermal"], []]

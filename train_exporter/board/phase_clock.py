@@ -1,4 +1,4 @@
-"""Makes phase totals fit for counters."""
+"""Keeps the phase totals from ever falling, so that they can be exported as counters."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import zip_longest
 class PhaseClock:
     """A rank learns only afterwards that part of a backward pass was waiting, and moves that time between phases.
 
-    A counter must never fall, so each new stretch of wall time goes to the phases that are behind their true totals.
+    Rather than take time back, each new stretch of wall time goes to the phases that are behind their true totals.
     """
 
     def __init__(self) -> None:
