@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def as_runs(ranks: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
-    """Ascending ranks as the ranges of `Group.members`."""
+    """Packs ascending ranks into the (start, stop, step) ranges of `Group.members`."""
     runs = []
     start = 0
     while start < len(ranks):

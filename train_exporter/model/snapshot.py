@@ -52,10 +52,10 @@ class Process:
     cpu_seconds: float | None = None
     run_queue_seconds: float | None = None  # its main thread was ready, but had no core
     memory_bytes: int | None = None  # resident
-    cores: tuple[int, ...] = ()  # those it may run on
+    cores: tuple[int, ...] = ()  # the cores that it may run on
     read_bytes: int | None = None  # through read and write calls, pipes included
     written_bytes: int | None = None
-    working: bool = False  # lately moved real amounts of bytes, or computed
+    working: bool = False  # it has lately computed, or moved more bytes than logging would
     threads: tuple[Thread, ...] = ()  # taken only when something looks wrong
     stacks_missing: str | None = None  # why `threads` is empty or partial
     profile: tuple[Hotspot, ...] = ()  # taken only when the job looks slow
@@ -91,7 +91,7 @@ class Group:
     completed: int = 0
     runs_ahead: bool = False  # calls return before the op has run, as on NCCL
     readable: bool = True  # False where completions cannot be seen, as under blocking wait or on an unknown backend
-    queued: int = 0  # how many of those entered the GPU has yet to reach
+    queued: int = 0  # how many of the entered collectives the GPU has yet to reach
 
     def ranks(self) -> Iterator[int]:
         return chain.from_iterable(range(*run) for run in self.members)
@@ -180,9 +180,7 @@ class Gpu:
     lost: bool = False
     xids: Mapping[str, int] = field(default_factory=dict)  # events by Xid number, since we began to watch
     ecc_errors: Mapping[str, int] = field(default_factory=dict)  # "corrected", "uncorrected"
-    remapped_rows: Mapping[str, int] = field(
-        default_factory=dict
-    )  # "correctable", "uncorrectable", "pending", "failed"
+    remapped_rows: Mapping[str, int] = field(default_factory=dict)  # correctable, uncorrectable, pending, failed
     fault: str | None = None  # in words, once it is lost or has had a fatal Xid or ECC error
     outlived: bool = False  # its rank has gone on training since, so the fault explains no later trouble
 
@@ -197,7 +195,7 @@ class DeviceTime:
     wait_seconds: float = 0.0  # in collectives, or held up by them
 
     def since(self, earlier: DeviceTime | None) -> DeviceTime | None:
-        """None if no step has been timed since."""
+        """The growth since an earlier reading, or None if no step has been timed since then."""
         earlier = earlier or DeviceTime()
         if self.steps <= earlier.steps or self.seconds <= earlier.seconds:
             return None
@@ -218,10 +216,10 @@ class Interval:
     steps: int = 0
     batches: int = 0
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
-    device_wait_seconds: float | None = None  # only in incident files that have no `device`
+    device_wait_seconds: float | None = None  # only in older incident files, which have no `device`
     gc_seconds: float = 0.0
     compiles: int = 0
-    slow_batches: int = 0  # those that the loop had to wait for
+    slow_batches: int = 0  # batches that the loop had to wait for
     cpu_seconds: float = 0.0
     run_queue_seconds: float = 0.0
     worker_cpu_seconds: float = 0.0
@@ -306,7 +304,7 @@ class Rank(BoardValues):
 
     @property
     def frozen(self) -> bool:
-        """No Python thread of it runs: it is suspended, or one call has long held the GIL."""
+        """Whether none of its Python threads runs, because it is suspended or one call has long held the GIL."""
         return self.live and (self.suspended or (self.heartbeat_age_seconds > 2.0 and not self.returned))
 
 
@@ -331,13 +329,13 @@ class Node:
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     job: str
-    taken_at: float = 0.0  # wall clock, for people only
+    taken_at: float = 0.0  # by the wall clock; it is only shown, and never judged
     world_size: int = 1
     attempt: int = 0  # elastic restarts so far
     ranks: tuple[Rank, ...] = ()  # sorted by rank
     nodes: tuple[Node, ...] = ()
-    absent_ranks: tuple[int, ...] = ()  # belong on these nodes, and have not attached
-    silent_hosts: tuple[str, ...] = ()  # asked, and gave no answer
+    absent_ranks: tuple[int, ...] = ()  # ranks that belong on these nodes and have not attached
+    silent_hosts: tuple[str, ...] = ()  # hosts that were asked and gave no answer
     page_after_seconds: float = 120.0
     grace_seconds: float = 900.0
 

@@ -1,4 +1,4 @@
-"""The watcher's event loop: ranks arrive and end, `run` reports the end of the job, and time passes."""
+"""The watcher's event loop. It admits ranks, sees them end, hears from `train-exporter run`, and drives the ticks."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class Watcher:
         self._tick_at = time.monotonic() + _TICK_SECONDS
         self._empty_since: float | None = time.monotonic()
         self._port_requests: socket.socket | None = None
-        self._ending_runs: list[socket.socket] = []  # of `run` commands that wait for the last scrape
+        self._ending_runs: list[socket.socket] = []  # the `train-exporter run` commands that await the last scrape
         listener.setblocking(False)
         self._on(listener, self._accept)
 
     def stop(self) -> float:
-        """Ends `run` at its next turn. Returns the seconds for which a last scrape may then be awaited."""
+        """Ends the loop at its next turn. Returns the seconds for which a last scrape may then be awaited."""
         self._done = True
         due = self._scrape_due(now := time.monotonic())
         return due - now if due else 0.0

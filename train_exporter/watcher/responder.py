@@ -65,7 +65,7 @@ class Responder:
         self.tracker, self._over, self._aborted = Tracker(), False, False
 
     def job_over(self, snapshot: Snapshot) -> None:
-        """The last verdict stays on show. A crash is announced now, since nothing is left that could recover."""
+        """The last verdict is still served. A crash is notified at once, since nothing is left that could recover."""
         incident, self._over = self.tracker.open, True
         if incident is not None and self._notifier is not None and self.tracker.verdict.kind == "dead":
             self._notifier.update(replace(incident, verdict=replace(self.tracker.verdict, page_after_seconds=0.0)))

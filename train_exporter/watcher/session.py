@@ -90,7 +90,7 @@ class Session:
             self.job.ended(member, status, now)
 
     def observe(self, detailed: bool) -> tuple[Snapshot, Verdict]:
-        """A fresh snapshot and the verdict on show. The outputs call this from their own threads."""
+        """A fresh snapshot and the current verdict. The outputs call this from their own threads."""
         with self._lock:
             snapshot = self._snapshot(now := time.monotonic())
             return self.job.with_detail(snapshot, now) if detailed else snapshot, self.responder.tracker.verdict

@@ -18,7 +18,7 @@ MOST_DECLARED_PHASES = 4
 
 
 def running_step_age(rank: Rank) -> float | None:
-    # A job that skips every step from the first one makes progress, and would otherwise be starting for ever.
+    # A job that skips every optimizer step stays in the state starting, and without an age no alert would notice it.
     late = rank.state == "starting" and rank.step_age_seconds > rank.limit_seconds
     return rank.step_age_seconds if rank.live and (rank.state == "running" or late) else None
 

@@ -1,10 +1,10 @@
 """Which steps, ranks and events are traced. Every node decides alone, and must come to the same decision.
 
-A stride chosen from the step rate would fail at that: two nodes whose rates lie on either side of a threshold disagree
-for as long as the job runs. Instead each step stands for a fixed stretch of steps, the last 2^k for the largest 2^k
-that divides its number, and is kept if that stretch took longer than a threshold. Ranks that train together measure the
-same stretch to within their skew, and each step draws its own threshold from its trace id. So the chance that two nodes
-disagree about a trace is about the skew divided by the period, whatever the step time.
+Keeping every n-th step, with n chosen from the step rate, would fail: two nodes whose rates lie on either side of a
+threshold would disagree for good. Instead a step is kept if the last 2^k steps took longer than a threshold, where 2^k
+is the largest power of two that divides its number. Ranks that train together measure that time alike, to within their
+skew, and each step draws its own threshold from its trace id. So the chance that two nodes disagree about a trace is
+about the skew divided by the period, whatever the step time.
 """
 
 from __future__ import annotations
@@ -17,14 +17,9 @@ from train_exporter.model.vocabulary import OPS
 from train_exporter.outputs.otlp.ids import Run
 from train_exporter.outputs.otlp.steps import Step
 
-MOST_RANKS = 32  # in one trace
-MOST_CHILDREN, FEWEST_CHILDREN = 100, 3  # of one rank's span
+_MOST_RANKS = 32  # in one trace
+MOST_CHILDREN, _FEWEST_CHILDREN = 100, 3  # of one rank's span
 _BURST_TRACES = 8
-
-
-def period_seconds(world_size: int) -> float:
-    """The usual time between two traces, which grows with the number of ranks in them."""
-    return max(1.0, min(world_size, MOST_RANKS) / 2)
 
 
 class _TokenBucket:
@@ -43,7 +38,7 @@ class _TokenBucket:
 class Sampler:
     def __init__(self, run: Run, ratio: float | None) -> None:
         self._run, self._ratio = run, ratio
-        self._period = period_seconds(run.world_size)
+        self._period = max(1.0, min(run.world_size, _MOST_RANKS) / 2)  # seconds between traces, by their size
         self._detail, self._outliers = _TokenBucket(_BURST_TRACES), _TokenBucket(1)
 
     def reason(self, steps: Mapping[int, Step]) -> str | None:
@@ -64,13 +59,13 @@ class Sampler:
 
     def includes(self, rank: int, number: int) -> bool:
         """In a large job each trace has an evenly spread choice of ranks, and a different one each time."""
-        stride = ceil(self._run.world_size / MOST_RANKS)
+        stride = ceil(self._run.world_size / _MOST_RANKS)
         return self._ratio == 1 or (rank + (self._run.trace_id(number) >> 64)) % stride == 0
 
     def ranks(self, steps: Mapping[int, Step]) -> list[int]:
         chosen = [rank for rank, step in steps.items() if self.includes(rank, step.number)]
         late, share = _late_rank(steps), len(steps) / self._run.world_size
-        if late is not None and late not in chosen and self._outliers.take(steps[late].end, MOST_RANKS * share / 8):
+        if late is not None and late not in chosen and self._outliers.take(steps[late].end, _MOST_RANKS * share / 8):
             chosen.append(late)
         return sorted(chosen)
 
@@ -78,7 +73,7 @@ class Sampler:
         """How many events a rank's span may hold. Slow steps are all traced, so a flood of them gets less detail."""
         if self._ratio == 1:
             return None
-        return MOST_CHILDREN if self._ratio or self._detail.take(now, 2 / self._period) else FEWEST_CHILDREN
+        return MOST_CHILDREN if self._ratio or self._detail.take(now, 2 / self._period) else _FEWEST_CHILDREN
 
 
 def _late_rank(steps: Mapping[int, Step]) -> int | None:

@@ -1,4 +1,4 @@
-"""The one place that imports OpenTelemetry. It hands finished data to the exporters, and touches no provider."""
+"""The one place that imports OpenTelemetry. It hands finished data to the exporters, and sets up no global provider."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _session_trusting(certificate: str) -> Any:
 
 
 class Client:
-    """One signal's exporter. It must be made and used on the same thread."""
+    """One signal's exporter. Use it on the thread that made it. Sending returns what went wrong, or None."""
 
     def __init__(self, signal: Signal, protocol: str, defaults: Mapping[str, str]) -> None:
         name, kind = ("trace", "Span") if signal == "traces" else ("metric", "Metric")
@@ -72,7 +72,6 @@ class Client:
         _filter_loggers()  # its transport may only now have been imported
 
     def send_spans(self, spans: Sequence[Span]) -> str | None:
-        """Returns what went wrong, or None."""
         return self._send([self._span(span) for span in spans])
 
     def send_metrics(

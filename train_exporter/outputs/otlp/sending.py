@@ -8,8 +8,8 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sized
+from typing import TYPE_CHECKING, Any
 
 from train_exporter.otlp_settings import EXTRAS, Signal, option
 from train_exporter.outputs.metrics.model import Metric, Point
@@ -29,12 +29,15 @@ Report = Callable[[Signal, str | None, int], None]  # the problem or None, and h
 
 
 class Sender:
+    """Sends what is in its queue, in batches, and reports the outcome of each."""
+
     signal: Signal
 
-    def __init__(self, protocol: str, resource: Mapping[str, str], report: Report) -> None:
+    def __init__(self, protocol: str, resource: Mapping[str, str], report: Report, most: int) -> None:
         self._protocol, self._resource, self._report = protocol, resource, report
         self._changed = threading.Condition()
-        self._in_flight: int | None = None
+        self._queue: deque[Any] = deque(maxlen=most)
+        self._in_flight: int | None = None  # how many spans or points the export under way holds
         self._stopped = self._broken = False
         self._complaints: list[str] = []
         self._heard_by = math.inf  # by when the first export will have said what is wrong, if it can
@@ -56,7 +59,7 @@ class Sender:
                 self._report(self.signal, problem, dropped)
 
     def _is_idle(self) -> bool:
-        return self._broken or (self._in_flight is None and not self._waiting())
+        return self._broken or (self._in_flight is None and not self._queue)
 
     def _complaint(self, otherwise: str | None) -> str | None:
         return next(iter(self._complaints), otherwise)
@@ -68,12 +71,13 @@ class Sender:
         while client is not None:
             self._complaints = client.complaints
             with self._changed:
-                self._changed.wait_for(lambda: self._stopped or self._waiting())
+                self._changed.wait_for(lambda: self._stopped or self._queue)
                 if self._stopped:
                     return
-                self._in_flight, self._heard_by = 0, min(self._heard_by, time.monotonic() + 1)
+                batch = [self._queue.popleft() for _ in range(min(len(self._queue), _BATCH_SPANS))]
+                self._in_flight, self._heard_by = self._count(batch), min(self._heard_by, time.monotonic() + 1)
             try:
-                problem = self._send(client)
+                problem = self._send(client, batch)
             except Exception as error:  # its text might quote a header, which may be a secret
                 problem = f"{type(error).__name__} in the exporter; check the endpoint and headers"
             with self._changed:
@@ -102,48 +106,36 @@ class Sender:
             self._changed.notify_all()
         return None
 
-    def _waiting(self) -> bool:
-        raise NotImplementedError
-
     def _discard(self) -> int:
-        raise NotImplementedError
+        count = self._count(self._queue)
+        self._queue.clear()
+        return count
 
-    def _send(self, client: Client) -> str | None:
-        """Sends some of what waits, and notes how much in `_in_flight`."""
+    def _count(self, items: Sized) -> int:
+        """The queue of metrics holds only a request to push, whose loss drops no point."""
+        return len(items) if self.signal == "traces" else 0
+
+    def _send(self, client: Client, batch: list[Any]) -> str | None:
+        """Returns what went wrong, or None."""
         raise NotImplementedError
 
 
 class SpanSender(Sender):
     signal = "traces"
 
-    def __init__(self, protocol: str, resource: Mapping[str, str], report: Report, most: int) -> None:
-        super().__init__(protocol, resource, report)
-        self._spans: deque[Span] = deque(maxlen=most)
-
     def put(self, spans: list[Span]) -> None:
         """A full queue drops its oldest spans, so that a stall is not lost behind routine steps."""
         with self._changed:
-            expected = len(self._spans) + len(spans)
-            self._spans.extend(() if self._broken else spans)
-            if dropped := expected - len(self._spans):
+            expected = len(self._queue) + len(spans)
+            self._queue.extend(() if self._broken else spans)
+            if dropped := expected - len(self._queue):
                 # Only the first problem is logged, so we guess at one only once the exporter has had time to say.
                 guess = "the collector does not keep up" if self._broken or time.monotonic() > self._heard_by else None
                 self._report(self.signal, self._complaint(guess), dropped)
             self._changed.notify_all()
 
-    def _waiting(self) -> bool:
-        return bool(self._spans)
-
-    def _discard(self) -> int:
-        count = len(self._spans)
-        self._spans.clear()
-        return count
-
-    def _send(self, client: Client) -> str | None:
-        with self._changed:
-            batch = [self._spans.popleft() for _ in range(min(len(self._spans), _BATCH_SPANS))]
-            self._in_flight = len(batch)
-        return client.send_spans(batch) if batch else None
+    def _send(self, client: Client, batch: list[Span]) -> str | None:
+        return client.send_spans(batch)
 
 
 Collected = list[tuple[Metric, list[Point]]]
@@ -151,33 +143,25 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class MetricSender(Sender):
-    """Needs no queue: it reads the totals when it can send them, so a failed push only leaves a gap in time."""
+    """Reads the totals only when it can send them, so a failed push only leaves a gap in time."""
 
     signal = "metrics"
 
     def __init__(
         self, protocol: str, resource: Mapping[str, str], report: Report, collect: Callable[[], tuple[int, Collected]]
     ) -> None:
-        super().__init__(protocol, resource, report)
-        self._collect, self._wanted = collect, False
+        super().__init__(protocol, resource, report, most=1)
+        self._collect = collect
         self._attempt: int | None = None
         self._began_ns = self._first_ns = time.time_ns()
         self._gauges: dict[_Series, Metric] = {}  # as the collector last heard of them
 
     def push(self) -> None:
         with self._changed:
-            self._wanted = True
+            self._queue.append("push")
             self._changed.notify_all()
 
-    def _waiting(self) -> bool:
-        return self._wanted
-
-    def _discard(self) -> int:
-        self._wanted = False
-        return 0
-
-    def _send(self, client: Client) -> str | None:
-        self._wanted = False
+    def _send(self, client: Client, batch: list[Any]) -> str | None:
         attempt, collected = self._collect()
         if self._attempt not in (None, attempt):  # the ranks' counters have started again
             self._began_ns = time.time_ns()

@@ -14,6 +14,7 @@ from train_exporter.outputs.otlp.steps import Step, longest
 from train_exporter.system.terminal import printable
 
 Attributes = dict[str, str | bool | int | float | Sequence[str]]
+_Path = tuple[int, ...]  # a span's place in its trace; see `span_id`
 _NAMES = {EVENT_BACKWARD: "backward", EVENT_OPTIMIZER: "optimizer", EVENT_PHASE + INPUT: "dataloader"}
 
 
@@ -39,30 +40,27 @@ class Names(NamedTuple):
 class Trace:
     """This node's part of one trace."""
 
-    def __init__(self, run: Run, number: int, variant: str = "") -> None:
+    def __init__(
+        self, run: Run, number: int, variant: str = "", error: str | None = None, link: int | None = None
+    ) -> None:
         self.spans: list[Span] = []
-        self._id = run.trace_id(number, variant)
+        self._id, self._error, self._link = run.trace_id(number, variant), error, link
         self._common: Attributes = {"train_job": printable(run.job), "attempt": run.attempt, "step": number}
         self._offset_ns = time.time_ns() - time.monotonic_ns()  # read once, so that spans nest exactly
 
-    def add_root(
-        self, name: str, start: float, end: float, more: Attributes, error: str | None = None, link: int | None = None
-    ) -> None:
-        self._add(name, (), None, start, end, {"rank": 0, **more}, error)
-        self.spans[-1] = self.spans[-1]._replace(linked_trace_id=link)
+    def add_root(self, name: str, start: float, end: float, more: Attributes) -> None:
+        self._add(name, (), None, (start, end), more)
 
-    def add_rank(
-        self, rank: int, step: Step, names: Names, most: int | None, more: Attributes, error: str | None = None
-    ) -> None:
+    def add_rank(self, rank: int, step: Step, names: Names, most: int | None, more: Attributes) -> None:
         events = step.events if most is None else longest(step.events, most)
         if (device := step.device_seconds) is not None:
             more = {**more, "device_compute_seconds": device.compute, "device_wait_seconds": device.wait}
         if left_out := step.lost_events + len(step.events) - len(events):
             more = {**more, "children_left_out": left_out}
-        self._add(f"rank {rank}", (rank,), (), step.start, step.end, {"rank": rank, **more}, error)
+        self._add(f"rank {rank}", (rank,), (), (step.start, step.end), more)
         # An event is recorded when it ends, so of two with the same times the later one is the outer.
         ordered = sorted(events, key=lambda event: (max(event.start, step.start), -event.end, -event.serial))
-        parents: list[tuple[tuple[int, ...], float]] = [((rank,), step.end)]
+        parents: list[tuple[_Path, float]] = [((rank,), step.end)]
         for index, event in enumerate(ordered):
             start, end = (min(max(moment, step.start), step.end) for moment in (event.start, event.end))
             name, attributes = _describe(event, names)
@@ -74,26 +72,17 @@ class Trace:
                 attributes["unfinished"] = True
             while parents[-1][1] < end:
                 parents.pop()
-            self._add(name, (rank, index), parents[-1][0], start, end, {"rank": rank, **attributes})
+            self._add(name, (rank, index), parents[-1][0], (start, end), attributes)
             if event.kind >= len(OPS):  # collectives overlap other work, and do not contain it
                 parents.append(((rank, index), end))
 
-    def _add(
-        self,
-        name: str,
-        path: tuple[int, ...],
-        parent: tuple[int, ...] | None,
-        start: float,
-        end: float,
-        attributes: Attributes,
-        error: str | None = None,
-    ) -> None:
-        parent_id = None if parent is None else span_id(self._id, *parent)
-        start_ns, end_ns = (int(moment * 1e9) + self._offset_ns for moment in (start, end))
-        attributes = {**self._common, "clock": "host", **attributes}
-        self.spans.append(
-            Span(name, self._id, span_id(self._id, *path), parent_id, start_ns, end_ns, attributes, error)
-        )
+    def _add(self, name: str, path: _Path, parent: _Path | None, times: Sequence[float], more: Attributes) -> None:
+        own_id, parent_id = span_id(self._id, *path), None if parent is None else span_id(self._id, *parent)
+        start_ns, end_ns = (int(moment * 1e9) + self._offset_ns for moment in times)
+        attributes = {**self._common, "clock": "host", "rank": path[0] if path else 0, **more}
+        error = self._error if len(path) < 2 else None  # the root and the ranks failed, not each of their events
+        link = None if path else self._link
+        self.spans.append(Span(name, self._id, own_id, parent_id, start_ns, end_ns, attributes, error, link))
 
 
 def _describe(event: Event, names: Names) -> tuple[str, Attributes]:

@@ -13,18 +13,14 @@ from train_exporter.model.wording import place
 from train_exporter.outputs.otlp.spans import Attributes, Names
 from train_exporter.system.terminal import printable
 
-_MOST_FRAMES, _MOST_OPS, _MOST_CULPRITS = 64, 8, 8
+_MOST_FRAMES, _MOST_OPS, MOST_CULPRITS = 64, 8, 8
 
 
 def of_verdict(verdict: Verdict) -> Attributes:
     attributes: Attributes = {"unfinished": True, "kind": verdict.kind, "verdict": printable(verdict.summary)}
     if verdict.conclusive:
-        attributes |= {"cause": verdict.cause, "culprits": ",".join(map(str, verdict.culprits[:_MOST_CULPRITS]))}
+        attributes |= {"cause": verdict.cause, "culprits": ",".join(map(str, verdict.culprits[:MOST_CULPRITS]))}
     return attributes
-
-
-def culprits(verdict: Verdict) -> tuple[int, ...]:
-    return verdict.culprits[:_MOST_CULPRITS] if verdict.conclusive else ()
 
 
 def of_culprit(rank: Rank, verdict: Verdict) -> Attributes:

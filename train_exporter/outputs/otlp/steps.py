@@ -129,6 +129,7 @@ class StepCutter:
         self.open = Step(number + 1, end, end)
 
     def _stretch(self, step: Step) -> float | None:
+        """The step's `stretch_seconds`, or None if the first of those steps was not seen. See `sampling`."""
         level = (step.number & -step.number).bit_length() - 1
         if step.number == 1:
             self._stretch_ends = dict.fromkeys(range(64), (0, step.start))

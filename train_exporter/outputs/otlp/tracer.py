@@ -128,18 +128,19 @@ class Tracer:
             return []
         number = min(followed.cutter.open.number for _, followed in present.values())
         self._stalls = number, self._stalls[1] + 1 if self._stalls[0] == number else 1
-        trace, about = Trace(self.run, number, f"stall {self._stalls[1]}"), stalls.of_verdict(verdict)
+        about = stalls.of_verdict(verdict)
         # Without a conclusive verdict it is no error: the ranks may be waiting for a checkpoint on another node.
         error = str(about["verdict"]) if verdict.conclusive else None
+        trace = Trace(self.run, number, f"stall {self._stalls[1]}", error, link=self.run.trace_id(number))
         start = min(min(followed.cutter.open.start for _, followed in present.values()), at)
         if 0 in present:
-            trace.add_root("stalled step", start, at, about, error, self.run.trace_id(number))
+            trace.add_root("stalled step", start, at, about)
         for rank, followed in present.values():
-            to_blame = rank.rank in stalls.culprits(verdict)
+            to_blame = verdict.conclusive and rank.rank in verdict.culprits[: stalls.MOST_CULPRITS]
             if to_blame or self._sampler.includes(rank.rank, number):
                 names, step = followed.names, followed.cutter.open
                 unfinished = stalls.open_events(rank, names, followed.latest.phase_since, at)
                 step = replace(step, start=min(step.start, at), end=at, events=[*step.events, *unfinished])
                 more = about | followed.about(step) | (stalls.of_culprit(rank, verdict) if to_blame else {})
-                trace.add_rank(rank.rank, step, names, MOST_CHILDREN, more, error)
+                trace.add_rank(rank.rank, step, names, MOST_CHILDREN, more)
         return trace.spans
