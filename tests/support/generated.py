@@ -1,10 +1,11 @@
 """The golden scrape and docs/metrics.md. After changing a metric: python -m tests.support.generated"""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from tests.support import samples
+from train_exporter.model.board_values import BoardValues
 from train_exporter.outputs.metrics.catalog import COMPACT_ABOVE_RANKS, LONGEST_LABEL, SECTIONS
 from train_exporter.outputs.metrics.exposition import render
 from train_exporter.tracking.goodput import CATEGORIES
@@ -48,6 +49,7 @@ def everything():
     """A snapshot and verdict for which every metric has a series."""
     snapshot, verdict = samples.stalled(world_size=2)
     victim, culprit = snapshot.ranks
+    victim = replace(victim, **{value.name: 1 for value in fields(BoardValues) if getattr(victim, value.name) is None})
     broken = samples.gpu(1, xids={"79": 1}, ecc_errors={"uncorrected": 2}, remapped_rows={"pending": 1}, fault="Xid 79")
     ranks = (victim, replace(culprit, gpu=broken, probe_errors={"compile": 1}))
     node = samples.node(collector_up={"boards": True, "stacks": False}, collector_errors={"stacks": 3})
