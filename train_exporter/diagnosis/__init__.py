@@ -1,1 +1,1 @@
-"""Pure functions from a snapshot to a verdict: no I/O and no clock."""
+"""Pure functions from a snapshot to a verdict, with no I/O and no clock. Start reading at `judge.py`."""

@@ -1,4 +1,8 @@
-"""Stalls in which every rank at the root waits: a mismatch, a stuck collective or a failed rendezvous."""
+"""Why does nothing move, when every rank waits for another?
+
+All waits lead to the root components of the wait graph. A component of several points is a cycle, so the ranks called
+their ops in different orders. In a component of one point, the ranks disagree about the op, or the op itself is stuck.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from train_exporter.diagnosis.advice import WITHIN_ONE_HOST
-from train_exporter.diagnosis.cycles import fewest_strays
+from train_exporter.diagnosis.cycles import fewest_to_blame
 from train_exporter.diagnosis.finding import Finding
-from train_exporter.diagnosis.graph import Side, WaitGraph
+from train_exporter.diagnosis.graph import WaitGraph, WaitPoint
 from train_exporter.diagnosis.roots import stall_of
 from train_exporter.diagnosis.waits import Wait, blocked_elsewhere
 from train_exporter.diagnosis.where import user_frame, where_stopped
+from train_exporter.model.causes import WITHIN_ONE_HOST
 from train_exporter.model.wording import name_hosts, name_ranks
 
 _SETTLED_SECONDS = 2.0  # a rank that has only just arrived may be about to complete the op
 _MOST_LINK_NOTES = 2
-_EQUAL_SIZED = ("all_reduce", "broadcast", "reduce")
+_EQUAL_SIZED = ("all_reduce", "broadcast", "reduce")  # every rank must pass the same size to these
 
 
 def deadlock(graph: WaitGraph) -> Finding | None:
-    findings = [finding for knot in graph.knots() if (finding := _judge_knot(graph, knot))]
+    findings = list(filter(None, (_judge_component(graph, component) for component in graph.root_components())))
     if not findings:
         return None
     # Replicas of a model often deadlock in the same way at once.
@@ -35,30 +39,33 @@ def deadlock(graph: WaitGraph) -> Finding | None:
     return replace(first, culprits=culprits, places=places)
 
 
-def _judge_knot(graph: WaitGraph, knot: Sequence[Side]) -> Finding | None:
-    members = [rank for side in knot for rank in side.ranks]
+def _judge_component(graph: WaitGraph, component: Sequence[WaitPoint]) -> Finding | None:
+    members = [rank for point in component for rank in point.ranks]
     lasted = min(graph.ranks[rank].overdue_seconds for rank in members)
     if lasted <= 0 or any(graph.waits[rank].age_seconds < _SETTLED_SECONDS for rank in members):
         return None
-    if any(rank not in graph.waits for side in knot for rank in side.awaited):
-        return None  # it waits for a rank that is within its limit, or that we cannot read
-    if knot[0].wait.address is not None and len(knot) == 1:
-        return _judge_rendezvous(graph, knot[0], lasted)
-    if len(knot) > 1:
-        awaited = {rank for side in knot for rank in side.awaited}
-        elsewhere = [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].firm]
-        # On a crowded node, every rank that spins on its device passes for working.
+    if any(rank not in graph.waits for point in component for rank in point.awaited):
+        return None  # These ranks wait for one that is within its limit, or that we cannot read.
+    if component[0].wait.address is not None and len(component) == 1:
+        return _judge_rendezvous(graph, component[0], lasted)
+    if len(component) > 1:
+        awaited = {rank for point in component for rank in point.awaited}
+        elsewhere = [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].certain]
+        # A rank whose wait is uncertain may really be stuck elsewhere, and is then the culprit. If all are uncertain,
+        # that takes firmer evidence: on a crowded node, every rank that spins on its GPU passes for working.
         if elsewhere and (len(elsewhere) < len(awaited) or all(map(blocked_elsewhere, elsewhere))):
             return stall_of(graph, elsewhere)
-    if any(side.unseen for side in knot):
+    if any(point.unseen for point in component):
         return None
-    finding = _judge_cycle(graph, knot, lasted) if len(knot) > 1 else _judge_one_op(graph, knot[0], lasted)
-    evident = len(knot) == 1 and finding.cause == "collective_mismatch"
-    return finding if evident or not any(map(graph.is_doubtful, knot)) else None
+    finding = (
+        _judge_cycle(graph, component, lasted) if len(component) > 1 else _judge_one_op(graph, component[0], lasted)
+    )
+    evident = len(component) == 1 and finding.cause == "collective_mismatch"
+    return finding if evident or not any(map(graph.is_doubtful, component)) else None
 
 
 def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Hashable]) -> dict[Hashable, list[int]]:
-    """Ranks by a trait of their waits, fewest first, without those for which it is not known."""
+    """Groups ranks by a trait of their waits, the smallest group first. Ranks with an unknown trait are left out."""
     parts = defaultdict(list)
     for rank in ranks:
         if value := trait(graph.waits[rank]):
@@ -71,18 +78,18 @@ def _minority(parts: Sequence[Sequence[int]]) -> list[int]:
     return sorted(rank for part in smaller for rank in part) if len(largest) > len(smaller[-1]) else []
 
 
-def _judge_one_op(graph: WaitGraph, side: Side, lasted: float) -> Finding:
-    wait = side.wait
-    by_op = _split(graph, side.ranks, lambda each: each.op if each.op != "unknown" else None)
+def _judge_one_op(graph: WaitGraph, point: WaitPoint, lasted: float) -> Finding:
+    wait = point.wait
+    by_op = _split(graph, point.ranks, lambda each: each.op if each.op != "unknown" else None)
     if len(by_op) > 1:
         claim = f"ranks called different collectives as #{wait.position} of group {wait.group.name}"
         return Finding("stall", "collective_mismatch", _minority(list(by_op.values())), lasted, claim)
-    by_size = _split(graph, side.ranks, lambda each: each.bytes if each.op in _EQUAL_SIZED else None)
+    by_size = _split(graph, point.ranks, lambda each: each.bytes if each.op in _EQUAL_SIZED else None)
     if len(by_size) > 1:
         sizes = "; ".join(f"{size} bytes on {name_ranks(ranks)}" for size, ranks in list(by_size.items())[:3])
         claim = f"ranks passed different sizes to {wait.op} #{wait.position} of group {wait.group.name}"
         return Finding("stall", "collective_mismatch", _minority(list(by_size.values())), lasted, claim, [f"{sizes}."])
-    involved = [*side.ranks, *(op.peer for op in wait.transfers if op.peer is not None)]
+    involved = [*point.ranks, *(op.peer for op in wait.transfers if op.peer is not None)]
     hosts = {graph.ranks[rank].host for rank in involved}
     claim = f"every rank has entered {next(iter(by_op), 'the same op')} #{wait.position} of group {wait.group.name}"
     if len(hosts) == 1:
@@ -101,33 +108,32 @@ def _link_notes(graph: WaitGraph, hosts: set[str]) -> Iterator[str]:
         yield f"The InfiniBand ports of {name_hosts(node.host for node in read)} are active, and show no errors."
 
 
-def _judge_cycle(graph: WaitGraph, knot: Sequence[Side], lasted: float) -> Finding:
-    if all(side.wait.transfers for side in knot):
+def _judge_cycle(graph: WaitGraph, component: Sequence[WaitPoint], lasted: float) -> Finding:
+    if all(point.wait.transfers for point in component):
         claim = "sends and receives wait for one another in a cycle"
-        return Finding("stall", "collective_mismatch", sorted(side.ranks[0] for side in knot), lasted, claim)
+        return Finding("stall", "collective_mismatch", sorted(point.ranks[0] for point in component), lasted, claim)
     claim = "ranks wait for one another in different ops"
-    culprits = fewest_strays(graph, knot)
-    if not culprits and len(knot) == 2 and any(side.wait.transfers for side in knot):
-        culprits = _minority([side.ranks for side in knot])  # its peer is where the rest of the group is
+    culprits = fewest_to_blame(graph, component)
+    if not culprits and len(component) == 2 and any(point.wait.transfers for point in component):
+        culprits = _minority([point.ranks for point in component])  # The peer waits with the rest.
     return Finding("stall", "collective_mismatch", culprits, lasted, claim)
 
 
-def _judge_rendezvous(graph: WaitGraph, side: Side, lasted: float) -> Finding | None:
-    by_port = _split(graph, side.ranks, lambda wait: (wait.address or "").rpartition(":")[2])
-    by_address = _split(graph, side.ranks, lambda wait: wait.address)
+def _judge_rendezvous(graph: WaitGraph, point: WaitPoint, lasted: float) -> Finding | None:
+    by_port = _split(graph, point.ranks, lambda wait: (wait.address or "").rpartition(":")[2])
+    by_address = _split(graph, point.ranks, lambda wait: wait.address)
     addresses = [f"{name_ranks(ranks).capitalize()} at {address}." for address, ranks in list(by_address.items())[:3]]
     if absent := [rank for rank in graph.snapshot.absent_ranks if rank not in graph.ranks]:
-        return Finding("stall", "rendezvous", absent, lasted, f"{name_ranks(absent)} never came to {side.wait.op}")
+        return Finding("stall", "rendezvous", absent, lasted, f"{name_ranks(absent)} never came to {point.wait.op}")
     # One host may go by several names, so names count only when nothing else explains the wait.
-    parts = by_port if len(by_port) > 1 or side.unseen else by_address
+    parts = by_port if len(by_port) > 1 or point.unseen else by_address
     if len(parts) > 1:
-        claim = f"ranks called {side.wait.op} with different addresses"
+        claim = f"ranks called {point.wait.op} with different addresses"
         return Finding("stall", "rendezvous", _minority(list(parts.values())), lasted, claim, addresses)
-    if side.unseen:
+    if point.unseen:
         return None
-    return Finding(
-        "stall", "rendezvous", (), lasted, f"every rank is in {side.wait.op}, which does not return", addresses
-    )
+    claim = f"every rank is in {point.wait.op}, which does not return"
+    return Finding("stall", "rendezvous", (), lasted, claim, addresses)
 
 
 def unexplained_stall(graph: WaitGraph) -> Finding | None:
@@ -142,7 +148,7 @@ def unexplained_stall(graph: WaitGraph) -> Finding | None:
         unread = f"Whether {name_ranks(sorted(graph.unsure))} wait in a collective cannot be read."
         return Finding("stall", "unknown", (), lasted, claim, [unread] if graph.unsure else [])
     missing = [rank for rank in range(snapshot.world_size) if rank not in graph.ranks]
-    if snapshot.silent_hosts and any(side.unseen for side in graph.sides):
+    if snapshot.silent_hosts and any(point.unseen for point in graph.points):
         claim = f"the rest wait for {name_ranks(missing)}, and {name_hosts(snapshot.silent_hosts)} does not answer"
         return Finding("stall", "dead", missing, lasted, claim)
     claim = f"the ranks seen here make no progress, and may be waiting for {name_ranks(missing)} elsewhere"

@@ -1,4 +1,4 @@
-"""Which ranks hold a job back by the GPU's clock.
+"""Which ranks hold a job back, by the GPU's clock?
 
 A step takes equally long on all ranks, so a slow rank is one that spends more of it in its own work, and less in waits
 for peers. Ranks time different steps, so they are compared by shares of the timed steps and not by seconds.
@@ -18,11 +18,11 @@ from train_exporter.model.snapshot import DeviceTime, Rank
 
 _LEAST_WORK_SHARE = 0.01  # a ratio to anything less is noise
 _LEAST_MESSAGES_PER_STEP = 0.1  # to or from a neighbour in a pipeline
-_NOISE_GROWTH = 1.2  # of an ordinary stretch of steps over the fastest one
+_NOISE_GROWTH = 1.2  # ordinary steps take up to this much longer than the fastest ones
 
 
 class Lag(NamedTuple):
-    """How one rank compares with what is usual, over one stretch of time."""
+    """How one rank compares with what is usual, over one interval of time."""
 
     work_ratio: float  # 0.3 if its own work takes 30% longer
     cost_ratio: float  # the share of step time that it adds, by its work or by anything else, such as slow input
@@ -34,12 +34,10 @@ class Lag(NamedTuple):
 
 
 def lags(ranks: Sequence[Rank]) -> dict[int, list[Lag]]:
-    """By rank, a lag for each third of the window. A rank is left out if the GPU's clock missed one of its thirds."""
-    times = {rank.rank: _timed_thirds(rank) for rank in ranks}
+    """By rank, a lag for each recent interval. A rank is left out if the GPU's clock missed one of its intervals."""
     stages = defaultdict(list)
-    for rank in ranks:
-        if times[rank.rank]:
-            stages[_stage(rank)].append(rank)
+    for rank in filter(_device_times, ranks):
+        stages[_stage(rank)].append(rank)
     found = dict(_against_past([rank for replicas in stages.values() for rank in replicas]))
     for replicas in stages.values():
         # What a stage's replicas share is a change in the job, such as layers that have been unfrozen.
@@ -48,9 +46,9 @@ def lags(ranks: Sequence[Rank]) -> dict[int, list[Lag]]:
     return found
 
 
-def mean(thirds: Sequence[Lag]) -> Lag:
-    work_ratio, cost_ratio = fmean(lag.work_ratio for lag in thirds), fmean(lag.cost_ratio for lag in thirds)
-    return Lag(work_ratio, cost_ratio, thirds[0].against_past)
+def mean(intervals: Sequence[Lag]) -> Lag:
+    work_ratio, cost_ratio = fmean(lag.work_ratio for lag in intervals), fmean(lag.cost_ratio for lag in intervals)
+    return Lag(work_ratio, cost_ratio, intervals[0].against_past)
 
 
 def straggling_share(times: Sequence[DeviceTime]) -> float:
@@ -61,24 +59,21 @@ def straggling_share(times: Sequence[DeviceTime]) -> float:
     return max(min(working[slowest] - median_low(working), median_high(waiting) - waiting[slowest]), 0.0)
 
 
-def _timed_thirds(rank: Rank) -> list[DeviceTime]:
-    times = [
-        third.device
-        for third in rank.recent_intervals
-        if third.device and third.device.steps and third.device.seconds > 0
-    ]
+def _device_times(rank: Rank) -> list[DeviceTime]:
+    devices = (interval.device for interval in rank.recent_intervals)
+    times = [time for time in devices if time and time.steps and time.seconds > 0]
     return times if len(times) == len(rank.recent_intervals) else []
 
 
 def _neighbours(rank: Rank) -> set[int]:
-    """Activations go one way and gradients the other. Neither a ring nor a message now and then makes a pipeline."""
+    """The rank's neighbours in a pipeline: peers that it often both sends to and receives from, unlike in a ring."""
     least = max(_LEAST_MESSAGES_PER_STEP * rank.steps, 1)
     targets = {link.peer for link in rank.links if link.sent >= least}
     return {link.peer for link in rank.links if link.received >= least} & targets
 
 
 def _stage(rank: Rank) -> Hashable:
-    """Replicas have their pipeline neighbours at the same distances, and share a group that holds none of those."""
+    """A key that is equal for replicas: their neighbours are equally far, and they share a group without those."""
     if not (neighbours := _neighbours(rank)):
         return None
     apart = (
@@ -96,7 +91,7 @@ def _work_ratio(share: float, usual_share: float) -> float:
 
 def _against_replicas(replicas: Sequence[Rank]) -> dict[int, list[Lag]]:
     found = defaultdict(list)
-    for times in zip(*map(_timed_thirds, replicas), strict=False):
+    for times in zip(*map(_device_times, replicas), strict=False):
         working = [time.compute_seconds / time.seconds for time in times]
         busy = [1 - time.wait_seconds / time.seconds for time in times]
         usual_working, usual_busy = median_low(working), median_low(busy)
@@ -106,23 +101,19 @@ def _against_replicas(replicas: Sequence[Rank]) -> dict[int, list[Lag]]:
 
 
 def _against_past(ranks: Sequence[Rank]) -> Iterator[tuple[int, list[Lag]]]:
-    growth = {
-        rank.rank: [time.compute_seconds / time.steps / rank.usual_compute_seconds for time in _timed_thirds(rank)]
-        for rank in ranks
-        if rank.usual_compute_seconds and _neighbours(rank)
-    }
-    expected = [_expected_growth(column) for column in zip(*growth.values(), strict=False)]
-    for rank in ranks:
-        if rank.rank in growth and rank.usual_compute_seconds:
-            thirds = []
-            for time, factor in zip(_timed_thirds(rank), expected, strict=False):
-                share = time.compute_seconds / time.seconds
-                usual_share = factor * rank.usual_compute_seconds * time.steps / time.seconds
-                thirds.append(Lag(_work_ratio(share, usual_share), share - usual_share, against_past=True))
-            yield rank.rank, thirds
+    staged = [(rank, rank.usual_compute_seconds) for rank in ranks if rank.usual_compute_seconds and _neighbours(rank)]
+    growth = [[time.compute_seconds / time.steps / usual for time in _device_times(rank)] for rank, usual in staged]
+    expected = [_expected_growth(column) for column in zip(*growth, strict=False)]
+    for rank, usual in staged:
+        found = []
+        for time, factor in zip(_device_times(rank), expected, strict=False):
+            share = time.compute_seconds / time.seconds
+            usual_share = factor * usual * time.steps / time.seconds
+            found.append(Lag(_work_ratio(share, usual_share), share - usual_share, against_past=True))
+        yield rank.rank, found
 
 
 def _expected_growth(growth_by_stage: Sequence[float]) -> float:
-    """What most stages have grown by is the job's own change. With longer sequences, attention grows by its square."""
+    """Growth that most stages share is a change in the job. It is squared, as attention is with longer sequences."""
     common = max(median_low(growth_by_stage), 1.0)
     return common if common < _NOISE_GROWTH else common * common

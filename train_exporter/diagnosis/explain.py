@@ -1,20 +1,20 @@
-"""Puts a finding into words: who, where, who waits for them, and what to do next."""
+"""What does the verdict say? Puts a finding into words: who, where, who waits for them, and what to do next.
 
-from __future__ import annotations
+The words that belong to one cause are in `model/causes.py`.
+"""
 
 import re
-import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from train_exporter.diagnosis.advice import advice_for
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.slowness import advice_for_healthy
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread, where_stopped, worker_frame
+from train_exporter.model.causes import CAUSES, Culprit
 from train_exporter.model.snapshot import Failure, Frame, Node, Process, Rank, Snapshot, Thread
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
-from train_exporter.model.wording import BLOCKERS, capitalised, duration, name_hosts, name_ranks, place
+from train_exporter.model.wording import BLOCKERS, capitalised, counted, duration, name_hosts, name_ranks, place
 
 RAISED = "Raised"  # opens the one line of a verdict that quotes an exception
 _MOST_WAITER_LINES = 3
@@ -26,45 +26,37 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     if finding.kind == "healthy":
         text = _healthy_text(snapshot)
         return Verdict(waiters=waiters, summary=text, headline=f"Healthy: {text}.", advice=advice_for_healthy(snapshot))
-    culprits = [graph.ranks[number] for number in sorted(finding.culprits) if number in graph.ranks]
-    places = {
-        rank.rank: finding.places.get(rank.rank, None if finding.places else where_stopped(rank)) for rank in culprits
-    }
-    suspects = tuple(
-        Suspect(number, graph.ranks[number].host if number in places else "", places.get(number))
-        for number in sorted(finding.culprits)
-    )
-    shown = next((rank for rank in culprits if places[rank.rank]), culprits[0] if culprits else None)
+    suspects = tuple(_suspect(graph, finding, number) for number in sorted(finding.culprits))
+    culprits = [graph.ranks[suspect.rank] for suspect in suspects if suspect.rank in graph.ranks]
+    places = {suspect.rank: suspect.where for suspect in suspects}
+    # The details are of one culprit, by preference one whose line is known.
+    shown = min(culprits, key=lambda rank: places[rank.rank] is None, default=None)
     where = places[shown.rank] if shown else None
     hosts = name_hosts([suspect.host for suspect in suspects if suspect.host] or snapshot.silent_hosts)
     who = f"{name_ranks(finding.culprits)} on {hosts}".removesuffix(" on ") if suspects else "no single rank"
-    moves = finding.kind == "stall" and finding.cause in (
-        "dataloader",
-        "checkpoint",
-        "user_code",
-        "frozen",
-        "rendezvous",
-    )
-    working = moves and bool(culprits) and all(_is_working(rank) and rank.rank not in graph.waits for rank in culprits)
-    urgent = min((w for w in waiters if w.timeout_seconds), key=_seconds_left, default=None)
-    blamed = set(finding.culprits)
-    victims = [w for w in waiters if not blamed.issuperset(w.ranks)] if finding.kind != "slow" else []
+    entry = CAUSES[finding.cause]
+    may_be_work = finding.kind == "stall" and entry.may_be_work and bool(culprits)
+    working = may_be_work and all(_is_working(rank) and rank.rank not in graph.waits for rank in culprits)
+    held_up = () if finding.kind == "slow" else waiters  # in a slow job, waits come and go with every step
+    urgent = min((each for each in held_up if each.timeout_seconds), key=_seconds_left, default=None)
+
     summary = f"{who}: {finding.cause}" + (f" in {place(where)}" if where else "")
-    for side in victims[-1:] if suspects else victims[:2]:
-        summary += f"; {name_ranks(side.ranks)} wait{'s' * (len(side.ranks) == 1)} in {side.op}"
-    claim = finding.claim or f"{who} {_doing(finding, culprits)}"
-    details = [
-        *([f"The odd one out is {who}."] if finding.claim and culprits and len(culprits) < len(graph.waits) else []),
-        *(_evidence(shown, where, finding, _node(snapshot, shown)) if shown else ()),
-        *finding.notes,
-        *(_waiter_lines(waiters, finding) if finding.kind != "slow" else ()),
-    ]
+    victims = [each for each in held_up if any(rank not in places for rank in each.ranks)]
+    for each in victims[-1:] if suspects else victims[:2]:
+        summary += f"; {name_ranks(each.ranks)} wait{'s' * (len(each.ranks) == 1)} in {each.op}"
+    claim = finding.claim
+    if not claim:
+        claim = f"{who} {entry.claim(_culprit(finding, culprits[0], _is_working(culprits[0])))}"
+    details = [f"The odd one out is {who}."] if finding.claim and 0 < len(culprits) < len(graph.waits) else []
+    if shown is not None:
+        details += _evidence(shown, where, finding)
+        details += _shortages(next((node for node in snapshot.nodes if node.host == shown.host), Node("")))
     return Verdict(
         finding.kind,
         finding.cause,
         suspects,
         waiters,
-        timeout_seconds=urgent.timeout_seconds if urgent and finding.kind != "slow" else None,
+        timeout_seconds=urgent.timeout_seconds if urgent else None,
         lasted_seconds=finding.lasted_seconds,
         page_after_seconds=_page_after(snapshot, finding, culprits, working),
         working=working,
@@ -72,48 +64,75 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         cost_ratio=finding.cost_ratio,
         summary=summary,
         headline=f"{_lead(snapshot, finding, culprits, urgent)}: {claim}.",
-        details=tuple(details),
-        advice=advice_for(finding, shown, working),
+        details=(*details, *finding.notes, *_waiter_lines(held_up, finding)),
+        advice=finding.advice or _advice(finding, _culprit(finding, shown or Rank(0), working)),
     )
+
+
+def _suspect(graph: WaitGraph, finding: Finding, number: int) -> Suspect:
+    if (rank := graph.ranks.get(number)) is None:
+        return Suspect(number)
+    return Suspect(number, rank.host, finding.places.get(number) if finding.places else where_stopped(rank))
+
+
+def _culprit(finding: Finding, rank: Rank, working: bool) -> Culprit:
+    awaited = awaited_worker(rank)
+    batch_lost = bool(awaited and awaited[1].threads and not worker_frame(awaited[1], libraries=True))
+    grammar = ("is", "has", "its") if len(finding.culprits) == 1 else ("are", "have", "their")
+    return Culprit(finding.kind, rank, working, batch_lost, *grammar)
+
+
+def _advice(finding: Finding, culprit: Culprit) -> str:
+    entry = CAUSES[finding.cause]
+    if special := entry.special_advice(culprit):
+        return special
+    if culprit.working:
+        return (
+            "It is still working, so this may be preprocessing or a loop. If it is meant, wrap it in "
+            '`with train_exporter.phase("prepare", limit_seconds=...)`.'
+        )
+    if finding.kind == "near_timeout":
+        return "Pass a longer timeout= where that group is made (new_group does not inherit one), or share the work."
+    if culprit.rank.suspended:
+        return "Find what stopped it (a debugger, job control), and resume it with `kill -CONT`."
+    return entry.advice
 
 
 def _page_after(snapshot: Snapshot, finding: Finding, culprits: Sequence[Rank], working: bool) -> float:
     if finding.kind == "near_timeout":
-        return 0.0  # half of the timeout has been the wait
+        return 0.0  # Half of the timeout has passed already, and the page must come before the rest does.
     if working:
         return max(snapshot.page_after_seconds, snapshot.grace_seconds - culprits[0].limit_seconds)
     return snapshot.page_after_seconds
 
 
 def _is_working(rank: Rank) -> bool:
-    awaited = awaited_worker(rank)
-    helpers = [awaited[1]] if awaited else rank.workers if rank.phase == "input" else ()
-    return not rank.suspended and any(process.working for process in (rank.process, *helpers) if process)
-
-
-def _node(snapshot: Snapshot, rank: Rank) -> Node | None:
-    return next((node for node in snapshot.nodes if node.host == rank.host), None)
+    """The rank, or a loader worker that it waits for, computes or moves bytes."""
+    workers = rank.workers if rank.phase == "input" else ()
+    if awaited := awaited_worker(rank):
+        workers = (awaited[1],)
+    return not rank.suspended and any(process.working for process in (rank.process, *workers) if process)
 
 
 def _waiters(graph: WaitGraph) -> tuple[Waiters, ...]:
-    """The smallest side first."""
-    sides = defaultdict(list)
+    """The waiting ranks by op, the op with the fewest ranks first."""
+    by_op = defaultdict(list)
     for rank, wait in graph.waits.items():
-        sides[wait.op, wait.group.name, None if wait.transfers else wait.position].append(rank)
+        by_op[wait.op, wait.group.name, None if wait.transfers else wait.position].append(rank)
     waiters = []
-    for (op, group, position), ranks in sides.items():
+    for (op, group, position), ranks in by_op.items():
         longest = max((graph.waits[rank] for rank in ranks), key=lambda wait: wait.age_seconds)
         waiters.append(Waiters(op, group, tuple(ranks), position, longest.age_seconds, longest.timeout_seconds))
-    return tuple(sorted(waiters, key=lambda side: (len(side.ranks), side.ranks[0])))
+    return tuple(sorted(waiters, key=lambda each: (len(each.ranks), each.ranks[0])))
 
 
-def _seconds_left(side: Waiters) -> float:
-    return (side.timeout_seconds or 0.0) - side.waited_seconds
+def _seconds_left(waiters: Waiters) -> float:
+    return (waiters.timeout_seconds or 0.0) - waiters.waited_seconds
 
 
 def _healthy_text(snapshot: Snapshot) -> str:
     states = Counter(rank.state for rank in snapshot.ranks)
-    text = ", ".join(f"{count} rank{'s' * (count > 1)} {state}" for state, count in states.most_common())
+    text = ", ".join(f"{counted(count, 'rank')} {state}" for state, count in states.most_common())
     return f"{text}, at step {max(rank.steps for rank in snapshot.ranks)}" if text else "no rank has attached"
 
 
@@ -128,44 +147,6 @@ def _lead(snapshot: Snapshot, finding: Finding, culprits: Sequence[Rank], urgent
     return f"Stalled for {duration(min(idle, default=finding.lasted_seconds))}"
 
 
-def _doing(finding: Finding, culprits: Sequence[Rank]) -> str:
-    first = culprits[0]
-    is_, has, its = ("is", "has", "its") if len(culprits) == 1 else ("are", "have", "their")
-    if finding.cause == "gpu" and finding.kind != "slow" and not first.gpu_failed:
-        return f"{has} a GPU kernel that does not end"
-    if finding.cause == "gpu":
-        return f"{has} a {'slowed' if finding.kind == 'slow' else 'failed'} GPU"
-    if finding.cause == "exited_early" and first.failure is not None:
-        return f"raised {first.failure.type}" + (f", and {has} not exited" if first.live else "")
-    if finding.cause == "exited_early":
-        status = first.exit.status if first.exit else None
-        return f"exited with status {status}" if status else f"left while {its} peers were still training"
-    if finding.cause == "dead":
-        return _death(first)
-    if finding.cause == "frozen":
-        return f"{is_} suspended" if first.suspended else f"{is_} frozen in a call that holds the GIL"
-    if finding.cause == "user_code":
-        doing = "busy" if finding.kind == "near_timeout" or _is_working(first) else "stuck"
-        phase = {"startup": "while starting", "finishing": "while finishing", "compile": "in torch.compile"}
-        named = f"in phase {first.declared_phase}" if first.declared_phase else f"in {its} own code"
-        return f"{is_} {doing} {phase.get(first.phase, named)}"
-    return {
-        "dataloader": f"{is_} waiting for {its} DataLoader",
-        "checkpoint": f"{is_} in a checkpoint",
-        "rendezvous": f"{has} not come to init_process_group",
-        "cpu_affinity": f"{is_} short of CPU cores",
-    }.get(finding.cause, f"{is_} holding the other ranks back")
-
-
-def _death(rank: Rank) -> str:
-    status = rank.exit.status if rank.exit else None
-    if rank.exit is not None and rank.exit.oom_killed:
-        return "was killed for lack of memory"
-    if status is not None and -status in signal.valid_signals() and -status < signal.SIGRTMIN:
-        return f"was killed by {signal.Signals(-status).name}"
-    return "ended without a word"
-
-
 def _activity(process: Process, thread: Thread | None) -> str:
     if process.state == "gone":
         return "gone"
@@ -173,21 +154,18 @@ def _activity(process: Process, thread: Thread | None) -> str:
         return "suspended"
     if process.working:
         return "working"
-    return (
-        BLOCKERS[thread.blocked_on]
-        if thread and thread.blocked_on
-        else "running"
-        if process.state == "running"
-        else "idle"
-    )
+    if thread and thread.blocked_on:
+        return BLOCKERS[thread.blocked_on]
+    return "running" if process.state == "running" else "idle"
 
 
-def _evidence(rank: Rank, where: Frame | None, finding: Finding, node: Node | None) -> Iterator[str]:
+def _evidence(rank: Rank, where: Frame | None, finding: Finding) -> Iterator[str]:
     at = f" in {place(where)}" if where else ""
     if rank.gpu is not None and rank.gpu.fault:
         yield f"GPU {rank.gpu.uuid}: {rank.gpu.fault}{', which training outlived' if rank.gpu.outlived else ''}."
-    if finding.cause == "gpu" and rank.device_stuck and (op := next((op for op in rank.pending if op.queued), None)):
-        yield f"Its CPU has issued {op.op} #{op.position}, but its GPU has not reached it."
+    queued = [op for op in rank.pending if op.queued]
+    if finding.cause == "gpu" and rank.device_stuck and queued:
+        yield f"Its CPU has issued {queued[0].op} #{queued[0].position}, but its GPU has not reached it."
     if finding.kind == "slow":
         yield from [f"The extra time goes to {place(where)}."] if where else []
     elif rank.failure is not None:
@@ -208,11 +186,10 @@ def _evidence(rank: Rank, where: Frame | None, finding: Finding, node: Node | No
             yield f"Rank {rank.rank} (pid {rank.process.pid}) is {activity}{at}."
         if missing := (awaited[1] if awaited else rank.process).stacks_missing:
             yield f"Stacks are missing: {missing}."
-    yield from _shortages(node) if node else ()
 
 
 def quoted_line(failure: Failure) -> str:
-    """A CUDA error is followed by general hints. A loader worker's error comes after its traceback."""
+    """A message's last line, as a loader's error follows its traceback; or a CUDA error, as general hints follow it."""
     lines = failure.message.strip().splitlines() or [""]
     return next((line for line in lines if _DEVICE_ERROR.search(line)), lines[-1])[:200]
 
@@ -227,17 +204,18 @@ def _shortages(node: Node) -> Iterator[str]:
 
 
 def _waiter_lines(waiters: Sequence[Waiters], finding: Finding) -> Iterator[str]:
-    # With a culprit, the largest sides show what it costs. Without one, the smallest are the ones to look at.
-    led = bool(finding.culprits) and not finding.claim
-    ordered = list(reversed(waiters)) if led else list(waiters)
-    for side in ordered[:_MOST_WAITER_LINES]:
-        whom = (" for it" if len(finding.culprits) == 1 else " for them") if led else ""
-        op = "a collective" if side.op == "unknown" else side.op
-        op += f" #{side.position}" if side.group and side.position else ""
-        op += f" of group {side.group}" if side.group not in ("", "0") else ""
-        left = _seconds_left(side)
-        end = f", which times out in {duration(left)}" if left > 0 else ", past its timeout"
-        verb = f"wait{'s' * (len(side.ranks) == 1)}"
-        yield f"{capitalised(name_ranks(side.ranks))} {verb}{whom} in {op}{end if side.timeout_seconds else ''}."
-    if rest := sum(len(side.ranks) for side in ordered[_MOST_WAITER_LINES:]):
+    # With a culprit, the ops with the most ranks show what it costs. Without one, those with the fewest are suspect.
+    whom = ""
+    if finding.culprits and not finding.claim:
+        waiters = waiters[::-1]
+        whom = " for it" if len(finding.culprits) == 1 else " for them"
+    for each in waiters[:_MOST_WAITER_LINES]:
+        op = "a collective" if each.op == "unknown" else each.op
+        op += f" #{each.position}" if each.group and each.position else ""
+        op += f" of group {each.group}" if each.group not in ("", "0") else ""
+        if each.timeout_seconds:
+            left = _seconds_left(each)
+            op += f", which times out in {duration(left)}" if left > 0 else ", past its timeout"
+        yield f"{capitalised(name_ranks(each.ranks))} wait{'s' * (len(each.ranks) == 1)}{whom} in {op}."
+    if rest := sum(len(each.ranks) for each in waiters[_MOST_WAITER_LINES:]):
         yield f"{rest} more ranks wait in other ops."

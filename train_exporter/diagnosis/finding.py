@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from train_exporter.model.causes import Cause, Kind
 from train_exporter.model.snapshot import Frame
-from train_exporter.model.verdict import Cause, Kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,9 +15,9 @@ class Finding:
     cause: Cause
     culprits: Sequence[int] = ()
     lasted_seconds: float = 0.0
-    claim: str = ""  # completes the headline, where the cause's usual words would not do
-    notes: Sequence[str] = ()
+    claim: str = ""  # replaces the culprits' names and the cause's usual words in the headline
+    notes: Sequence[str] = ()  # sentences for the verdict's details
     conclusive: bool = True
     cost_ratio: float | None = None
-    places: Mapping[int, Frame | None] = field(default_factory=dict)  # where these are not where the ranks stopped
-    advice: str = ""  # where the cause's usual next step would not do
+    places: Mapping[int, Frame | None] = field(default_factory=dict)  # by culprit, if not where it stopped
+    advice: str = ""  # replaces the cause's usual advice

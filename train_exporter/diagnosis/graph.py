@@ -1,4 +1,8 @@
-"""Who waits for whom, across all groups and send/recv pairs. Built and searched in time linear in the ranks."""
+"""Who waits for whom, across all process groups and send/recv pairs?
+
+Ranks that wait at the same place form one `WaitPoint`, with edges to the points of the ranks that have yet to come.
+Edges between points, and not between ranks, keep the time to build and search the graph linear in the ranks.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +15,15 @@ from train_exporter.model.snapshot import Snapshot
 
 
 @dataclass(eq=False, slots=True)
-class Side:
+class WaitPoint:
     """The ranks that wait at one position of one group, or one rank that waits in send/recv."""
 
     wait: Wait  # the first rank's
     ranks: list[int] = field(default_factory=list)
-    awaited: list[int] = field(default_factory=list)  # in the snapshot
+    awaited: list[int] = field(default_factory=list)  # the ranks of the snapshot that this point waits for
     absent: list[int] = field(default_factory=list)  # those of the awaited that have not even entered the op
-    unseen: list[int] = field(default_factory=list)  # awaited for all we know, and not in the snapshot
-    behind: Side | None = None  # an earlier position of the same group
+    unseen: list[int] = field(default_factory=list)  # ranks that it may wait for, but that the snapshot lacks
+    earlier: WaitPoint | None = None  # an earlier op of the same group, which must complete first
     guessed: bool = False  # a peer is taken to be awaited because its record does not tell
 
 
@@ -29,116 +33,119 @@ class WaitGraph:
         self.ranks = {rank.rank: rank for rank in snapshot.ranks}
         self.positions = positions = Positions(self.ranks)
         self.waits: dict[int, Wait] = {}
-        self.unsure: set[int] = set()
+        self.unsure: set[int] = set()  # the ranks with no known wait that may be waiting all the same
         self.stuck_devices: set[int] = set()  # the ranks that wait for nothing but their own GPU
-        self.side_of: dict[int, Side] = {}
-        sides: dict[Hashable, Side] = {}
+        self.point_of: dict[int, WaitPoint] = {}
+        points: dict[Hashable, WaitPoint] = {}
         for rank in snapshot.ranks:
             if (wait := wait_of(rank, positions)) is not None:
                 key = rank.rank if wait.transfers else (wait.group.name, wait.group.members, wait.position)
                 self.waits[rank.rank] = wait
-                self.side_of[rank.rank] = side = sides.get(key) or sides.setdefault(key, Side(wait))
-                side.ranks.append(rank.rank)
+                if key not in points:
+                    points[key] = WaitPoint(wait)
+                self.point_of[rank.rank] = points[key]
+                points[key].ranks.append(rank.rank)
             elif kernel_never_ends(rank, positions):
                 self.stuck_devices.add(rank.rank)
             elif rank.live and may_wait_unseen(rank, positions):
                 self.unsure.add(rank.rank)
-        self.sides = list(sides.values())
+        self.points = list(points.values())
         self._connect()
-        self.awaited = {rank for side in self.sides for rank in side.awaited}
+        self.awaited = {rank for point in self.points for rank in point.awaited}
 
     def _connect(self) -> None:
-        earliest: dict[GroupKey, Side] = {}
-        for side in sorted(self.sides, key=lambda side: side.wait.position):
-            wait = side.wait
+        earliest: dict[GroupKey, WaitPoint] = {}
+        for point in sorted(self.points, key=lambda point: point.wait.position):
+            wait = point.wait
             if wait.transfers:
-                self._connect_transfer(side)
-            elif (first := earliest.setdefault((wait.group.name, wait.group.members), side)) is not side:
-                side.behind = first
+                self._connect_transfer(point)
+            elif (first := earliest.setdefault((wait.group.name, wait.group.members), point)) is not point:
+                point.earlier = first
             elif wait.address is not None:
-                self._connect_rendezvous(side)
+                self._connect_rendezvous(point)
             else:
-                self._connect_collective(side)
+                self._connect_collective(point)
 
-    def _connect_collective(self, side: Side) -> None:
-        group, position = side.wait.group, side.wait.position
+    def _connect_collective(self, point: WaitPoint) -> None:
+        group, position = point.wait.group, point.wait.position
         views = self.positions.views[group.name, group.members]
         for member in group.ranks() if group.members else views:
             if member not in self.ranks:
-                side.unseen.append(member)
-            elif self.side_of.get(member) is not side:
+                point.unseen.append(member)
+            elif self.point_of.get(member) is not point:
                 view = views.get(member)
                 if view is None or not view.readable or view.completed < position:
-                    side.awaited.append(member)
+                    point.awaited.append(member)
                     if view is None or view.entered < position:
-                        side.absent.append(member)
+                        point.absent.append(member)
 
-    def _connect_rendezvous(self, side: Side) -> None:
+    def _connect_rendezvous(self, point: WaitPoint) -> None:
         for member in range(self.snapshot.world_size):
             if member not in self.ranks:
-                side.unseen.append(member)
-            elif self.ranks[member].rendezvous_calls < side.wait.position or not self.ranks[member].live:
-                side.awaited.append(member)
-                side.absent.append(member)
+                point.unseen.append(member)
+            elif self.ranks[member].rendezvous_calls < point.wait.position or not self.ranks[member].live:
+                point.awaited.append(member)
+                point.absent.append(member)
 
-    def _connect_transfer(self, side: Side) -> None:
-        rank, group = side.ranks[0], side.wait.group
-        for op in side.wait.transfers:
+    def _connect_transfer(self, point: WaitPoint) -> None:
+        rank, group = point.ranks[0], point.wait.group
+        for op in point.wait.transfers:
             for peer in [member for member in group.ranks() if member != rank] if op.peer is None else [op.peer]:
                 if peer not in self.ranks:
-                    side.unseen.append(peer)
+                    point.unseen.append(peer)
                     continue
-                answer = (
-                    "absent" if op.peer is None else self.positions.answer(rank, group, op.op, peer, op.position)[0]
-                )
+                state = "absent"  # a receive from any rank waits for all of them
+                if op.peer is not None:
+                    state = self.positions.peer_state(rank, group, op.op, peer, op.position)[0]
                 theirs = self.waits[peer].transfers if peer in self.waits else ()
-                if answer == "over" or any(o.peer == rank and o.op != op.op and o.group == op.group for o in theirs):
+                if state == "over" or any(o.peer == rank and o.op != op.op and o.group == op.group for o in theirs):
                     continue
-                if answer == "absent":
-                    side.absent.append(peer)
-                # On the host an op runs as soon as it is entered. On a device it queues behind the peer's others.
-                if answer == "absent" or group.runs_ahead or not self.ranks[peer].live or self.ranks[peer].suspended:
-                    side.awaited.append(peer)
-                    side.guessed |= answer == "unknown"
+                if state == "absent":
+                    point.absent.append(peer)
+                # On the CPU an op runs as soon as both have entered it. On a GPU it queues behind the peer's other ops.
+                if state == "absent" or group.runs_ahead or not self.ranks[peer].live or self.ranks[peer].suspended:
+                    point.awaited.append(peer)
+                    point.guessed |= state == "unknown"
 
-    def is_doubtful(self, side: Side) -> bool:
-        """What holds it up may not be what the graph shows."""
-        partners = [op.peer for op in side.wait.transfers if op.peer in self.waits and op.peer not in side.absent]
-        involved = (self.ranks[number] for number in (*side.ranks, *partners) if number is not None)
-        return side.guessed or any(is_doubtful(rank, self.waits[rank.rank], self.positions) for rank in involved)
+    def is_doubtful(self, point: WaitPoint) -> bool:
+        """What really holds up the ranks at this point may differ from what the graph shows."""
+        partners = [op.peer for op in point.wait.transfers if op.peer in self.waits and op.peer not in point.absent]
+        involved = (self.ranks[number] for number in (*point.ranks, *partners) if number is not None)
+        return point.guessed or any(is_doubtful(rank, self.waits[rank.rank], self.positions) for rank in involved)
 
-    def successors(self, side: Side) -> Iterator[Side]:
-        if side.behind is not None:
-            yield side.behind
-        yield from {self.side_of[rank]: None for rank in side.awaited if rank in self.side_of}
+    def successors(self, point: WaitPoint) -> list[WaitPoint]:
+        if point.earlier is not None:
+            return [point.earlier]
+        return list({self.point_of[rank]: None for rank in point.awaited if rank in self.point_of})
 
-    def knots(self) -> list[list[Side]]:
-        """The sets of sides that wait for one another and for no other side: cycles, and ops that all have entered."""
-        successors = {side: list(self.successors(side)) for side in self.sides}
-        predecessors: dict[Side, list[Side]] = {side: [] for side in self.sides}
-        for side, targets in successors.items():
+    def root_components(self) -> list[list[WaitPoint]]:
+        """The strongly connected components that no edge leaves: cycles, and single points where all waits end."""
+        successors = {point: self.successors(point) for point in self.points}
+        predecessors: dict[WaitPoint, list[WaitPoint]] = {point: [] for point in self.points}
+        for point, targets in successors.items():
             for target in targets:
-                predecessors[target].append(side)
+                predecessors[target].append(point)
         # Kosaraju's algorithm, which in this direction meets the components that nothing leaves first.
-        seen: set[Side] = set()
-        order = [side for start in self.sides for side in _post_order(start, predecessors, seen)]
-        seen, knots = set(), []
+        seen: set[WaitPoint] = set()
+        order = [point for start in self.points for point in _post_order(start, predecessors, seen)]
+        seen, roots = set(), []
         for start in reversed(order):
             component = list(_post_order(start, successors, seen))
             inside = set(component)
-            if component and all(target in inside for side in component for target in successors[side]):
-                knots.append(component)
-        return knots
+            if component and all(target in inside for point in component for target in successors[point]):
+                roots.append(component)
+        return roots
 
 
-def _post_order(start: Side, edges: dict[Side, list[Side]], seen: set[Side]) -> Iterator[Side]:
+def _post_order(start: WaitPoint, edges: dict[WaitPoint, list[WaitPoint]], seen: set[WaitPoint]) -> Iterator[WaitPoint]:
     if start in seen:
         return
     seen.add(start)
     path = [(start, iter(edges[start]))]
     while path:
-        if (side := next((side for side in path[-1][1] if side not in seen), None)) is None:
+        point = next((point for point in path[-1][1] if point not in seen), None)
+        if point is None:
             yield path.pop()[0]
         else:
-            seen.add(side)
-            path.append((side, iter(edges[side])))
+            seen.add(point)
+            path.append((point, iter(edges[point])))

@@ -1,4 +1,8 @@
-"""The diagnosis: asks each family of causes in turn, the one with the hardest evidence first."""
+"""What is wrong with this job, and because of whom?
+
+`graph.py` works out who waits for whom. Each family of causes then looks at that graph in turn, the one with the
+hardest evidence first, and `explain.py` puts the first finding into words.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Jobs that keep stepping, but lose much of each step to one rank, to its GPU, to its input or to a lack of cores."""
+"""Does a job that keeps stepping lose much of each step to one rank, its GPU, its input or a lack of cores?
+
+A snapshot cuts each rank's recent past into three intervals. A delay counts only if it shows in all three, so that a
+single pause, such as a checkpoint, does not make a slow job.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from train_exporter.diagnosis import device_lag
-from train_exporter.diagnosis.advice import SLOW_DEVICE
 from train_exporter.diagnosis.device_lag import Lag
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.where import where_time_goes
+from train_exporter.model.causes import SLOW_DEVICE, Cause
 from train_exporter.model.snapshot import Interval, Node, Rank, Snapshot
-from train_exporter.model.verdict import Cause
-from train_exporter.model.wording import rank_ranges
+from train_exporter.model.wording import counted, rank_ranges
 
-SLOW_SHARE = 0.3  # of step time, in each third of the window
+SLOW_SHARE = 0.3  # of step time, in each interval
 _NOTABLE_SHARE = 0.1
 # A GPU that takes 30% longer is an incident, and 10% is worth advice. Both are set a tenth or so lower, since a rank's
 # own work also holds gaps between kernels, which a slow GPU does not stretch.
@@ -25,7 +28,15 @@ Share = Callable[[Interval], float]
 
 
 def _phase(name: str) -> Share:
-    return lambda third: third.phase_seconds.get(name, 0.0) / third.seconds
+    return lambda interval: interval.phase_seconds.get(name, 0.0) / interval.seconds
+
+
+def _quota_throttled(interval: Interval) -> float:
+    return interval.quota_throttled_seconds / interval.seconds
+
+
+def _collecting_garbage(interval: Interval) -> float:
+    return interval.gc_seconds / interval.seconds
 
 
 def _mean(rank: Rank, share: Share) -> float:
@@ -33,6 +44,7 @@ def _mean(rank: Rank, share: Share) -> float:
 
 
 def _stepping(snapshot: Snapshot) -> list[Rank]:
+    """The live ranks, or none unless each of them took steps in all three intervals."""
     ranks = [rank for rank in snapshot.ranks if rank.live]
     steady = all(
         len(rank.recent_intervals) == 3 and all(t.steps and t.seconds > 0 for t in rank.recent_intervals)
@@ -47,12 +59,13 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
     lags = _lagging(ranks, lambda lag: lag.is_slower_by(_SLOW_DEVICE_RATIO) or lag.cost_ratio >= SLOW_SHARE)
     costs = {rank: lag.cost_ratio for rank, lag in lags.items()} or _laggards(ranks)
     sharing = Counter((rank.host, rank.process.cores) for rank in ranks if rank.process)
-    starved = {}
+    short_of_cores = {}
     for rank in ranks:
         crowded = rank.process is not None and sharing[rank.host, rank.process.cores] > len(rank.process.cores)
-        if cost := _starvation(rank, nodes.get(rank.host), rank.rank in costs or crowded):
-            starved[rank.rank] = cost
-    if not (costs := costs or starved):
+        if cost := _core_shortage(rank, nodes.get(rank.host), rank.rank in costs or crowded):
+            short_of_cores[rank.rank] = cost
+    costs = costs or short_of_cores
+    if not costs:
         return None
     culprits = [rank for rank in ranks if rank.rank in costs]
     peers = [rank for rank in ranks if rank.rank not in costs and rank.process and rank.process.profile]
@@ -60,9 +73,12 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
     usual_input = min(_mean(rank, _phase("input")) for rank in ranks) if len(culprits) < len(ranks) else 0.0
     input_bound = _mean(first, _phase("input")) - usual_input >= costs[first.rank] / 2
     cause: Cause = "straggler"
-    if _mean(first, lambda third: third.gpu_slowdown_seconds / third.seconds) >= SLOW_SHARE and not input_bound:
+    if (
+        _mean(first, lambda interval: interval.gpu_slowdown_seconds / interval.seconds) >= SLOW_SHARE
+        and not input_bound
+    ):
         cause = "gpu"
-    elif first.rank in starved:
+    elif first.rank in short_of_cores:
         cause = "cpu_affinity"
     elif input_bound:
         cause = "dataloader"
@@ -78,7 +94,7 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
         "slow",
         cause,
         [rank.rank for rank in culprits],
-        sum(third.seconds for third in first.recent_intervals),
+        sum(interval.seconds for interval in first.recent_intervals),
         notes=notes,
         cost_ratio=costs[first.rank],
         places=places,
@@ -87,45 +103,43 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
 
 
 def _lagging(ranks: Sequence[Rank], counts: Callable[[Lag], bool]) -> dict[int, Lag]:
-    """By the GPU's clock, the few ranks whose lag counts in each third of the window."""
+    """By the GPU's clock, the few ranks whose lag counts in each interval."""
     by_rank = device_lag.lags(ranks)
-    found = {rank: device_lag.mean(thirds) for rank, thirds in by_rank.items() if all(map(counts, thirds))}
+    found = {rank: device_lag.mean(intervals) for rank, intervals in by_rank.items() if all(map(counts, intervals))}
     return found if len(found) * 2 <= len(by_rank) else {}
 
 
 def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
-    """By the host's clock, the few ranks that the rest keep waiting for, each with the share of time it costs."""
+    """By the CPU's clock, the few ranks that the rest keep waiting for, each with the share of time it costs."""
     if len(ranks) < 2:
         return {}
     if not any(group.runs_ahead for rank in ranks for group in rank.groups):
         waiting = _phase("peers")
     elif all(rank.workers for rank in ranks):
-        # NCCL's host times prove nothing. But workers that keep a loop waiting are its limit, whatever runs ahead.
-        waiting = lambda third: 1 - _phase("input")(third)  # noqa: E731
+        # On NCCL the CPU's waits for peers prove nothing, but a loop that waits for its workers is held back by them.
+        waiting = lambda interval: 1 - _phase("input")(interval)  # noqa: E731
     else:
         return {}
-    shares = {rank.rank: [waiting(third) for third in rank.recent_intervals] for rank in ranks}
+    shares = {rank.rank: [waiting(interval) for interval in rank.recent_intervals] for rank in ranks}
     usual = [sorted(column)[len(ranks) * 3 // 4] for column in zip(*shares.values(), strict=True)]
     gaps = {rank: [high - share for high, share in zip(usual, own, strict=True)] for rank, own in shares.items()}
     laggards = {rank: fmean(gap) for rank, gap in gaps.items() if min(gap) >= SLOW_SHARE}
     return laggards if len(laggards) * 2 <= len(ranks) else {}
 
 
-def _starvation(rank: Rank, node: Node | None, suspect: bool) -> float:
-    """The share of time that it loses to pinning or a quota. A machine that is simply busy is neither."""
-    throttled = [third.quota_throttled_seconds / third.seconds for third in rank.recent_intervals]
+def _core_shortage(rank: Rank, node: Node | None, suspect: bool) -> float:
+    """The share of time that a rank loses to pinned cores or a quota. A machine that is just busy is neither."""
+    throttled = list(map(_quota_throttled, rank.recent_intervals))
     if min(throttled) >= SLOW_SHARE:
         return min(fmean(throttled), 0.99)
     if node is None or not node.cores:
         return 0.0
     waits_for_input = min(map(_phase("input"), rank.recent_intervals)) >= SLOW_SHARE
     if waits_for_input and 0 < len(_worker_cores(rank)) < node.cores:
-        queued = all(
-            third.worker_run_queue_seconds >= 0.8 * third.worker_cpu_seconds > 0 for third in rank.recent_intervals
-        )
+        queued = all(t.worker_run_queue_seconds >= 0.8 * t.worker_cpu_seconds > 0 for t in rank.recent_intervals)
         return _mean(rank, _phase("input")) if queued else 0.0
     if suspect and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
-        queued_shares = [third.run_queue_seconds / third.seconds for third in rank.recent_intervals]
+        queued_shares = [interval.run_queue_seconds / interval.seconds for interval in rank.recent_intervals]
         return fmean(queued_shares) if min(queued_shares) >= SLOW_SHARE else 0.0
     return 0.0
 
@@ -141,7 +155,7 @@ def _describe_device(rank: Rank, lag: Lag | None) -> Iterator[str]:
     if (gpu := rank.gpu) is None:
         return
     reasons = [reason for reason in gpu.throttle_reasons or () if reason != "gpu_idle"]
-    if reasons or any(third.gpu_slowdown_seconds for third in rank.recent_intervals):
+    if reasons or any(interval.gpu_slowdown_seconds for interval in rank.recent_intervals):
         yield f"Its GPU {gpu.uuid} is slowed down: {', '.join(reasons or ['heat or hardware'])}."
     elif gpu.throttle_reasons is not None:
         yield f"Its GPU {gpu.uuid} reports no throttling."
@@ -149,16 +163,17 @@ def _describe_device(rank: Rank, lag: Lag | None) -> Iterator[str]:
 
 def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
     if cause == "cpu_affinity" and node is not None:
-        if _mean(rank, lambda third: third.quota_throttled_seconds / third.seconds) >= SLOW_SHARE:
+        if _mean(rank, _quota_throttled) >= SLOW_SHARE:
             yield f"The job's cgroup keeps using up its CPU quota of {node.quota_cores or 0:g} cores."
         else:
             pinned = _worker_cores(rank) or set(rank.process.cores if rank.process else ())
-            who = f"Its {len(rank.workers)} loader worker{'s' * (len(rank.workers) > 1)}" if rank.workers else "It"
+            who = f"Its {counted(len(rank.workers), 'loader worker')}" if rank.workers else "It"
             yield f"{who} may use only {len(pinned)} of {node.cores} cores ({rank_ranges(pinned)}), and must queue."
+    compiles = sum(interval.compiles for interval in rank.recent_intervals)
     shares = {
         "waiting for batches": _mean(rank, _phase("input")),
-        "in garbage collection": _mean(rank, lambda third: third.gc_seconds / third.seconds),
-        f"in {sum(third.compiles for third in rank.recent_intervals)} recompilations": _mean(rank, _phase("compile")),
+        "in garbage collection": _mean(rank, _collecting_garbage),
+        f"in {compiles} recompilations": _mean(rank, _phase("compile")),
         "in checkpoints": _mean(rank, _phase("checkpoint")),
     }
     if notable := [f"{share:.0%} {what}" for what, share in shares.items() if share >= _NOTABLE_SHARE]:
@@ -169,18 +184,17 @@ def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
 
 def _pause_pattern(rank: Rank) -> str:
     """Workers that are all too slow finish together, so the loop runs through their batches and then waits."""
-    workers, pauses = len(rank.workers), sum(third.slow_batches for third in rank.recent_intervals)
-    batches = sum(third.batches for third in rank.recent_intervals)
+    workers, pauses = len(rank.workers), sum(interval.slow_batches for interval in rank.recent_intervals)
+    batches = sum(interval.batches for interval in rank.recent_intervals)
     if workers > 1 and pauses > 2 and 0.75 * workers <= batches / pauses <= 1.25 * workers:
         return f"The loop pauses once every {workers} batches, which is its num_workers: the workers cannot keep up."
     return ""
 
 
 def advice_for_healthy(snapshot: Snapshot) -> str:
-    """A GPU that is a little slow, or a loss that all ranks share, is no incident but is worth knowing."""
-    if not (ranks := _stepping(snapshot)):
-        return ""
-    return " ".join(filter(None, (_shared_loss(ranks), _slightly_slow_device(ranks))))
+    """A GPU that is a little slow, or an overhead that all ranks share, is no incident but is worth knowing."""
+    ranks = _stepping(snapshot)
+    return " ".join(filter(None, (_shared_overhead(ranks), _slightly_slow_device(ranks)))) if ranks else ""
 
 
 def _slightly_slow_device(ranks: Sequence[Rank]) -> str:
@@ -190,14 +204,14 @@ def _slightly_slow_device(ranks: Sequence[Rank]) -> str:
     return " ".join([*_describe_device(worst, lags[worst.rank]), SLOW_DEVICE])
 
 
-def _shared_loss(ranks: Sequence[Rank]) -> str:
-    losses: tuple[tuple[Share, str, str], ...] = (
+def _shared_overhead(ranks: Sequence[Rank]) -> str:
+    overheads: tuple[tuple[Share, str, str], ...] = (
         (_phase("input"), "waiting for batches", "Raise num_workers, or make samples cheaper to load."),
         (_phase("compile"), "compiling", "TORCH_LOGS=recompiles says why it compiles again."),
-        (lambda third: third.gc_seconds / third.seconds, "in garbage collection", "Try gc.freeze() after set-up."),
+        (_collecting_garbage, "in garbage collection", "Try gc.freeze() after set-up."),
     )
-    for share, what, remedy in losses:
-        if all(share(third) >= SLOW_SHARE for rank in ranks for third in rank.recent_intervals):
-            loss = f"Every rank spends about {fmean(_mean(rank, share) for rank in ranks):.0%} of its time {what}."
-            return " ".join(filter(None, (loss, _pause_pattern(ranks[0]), remedy)))
+    for share, what, remedy in overheads:
+        if all(share(interval) >= SLOW_SHARE for rank in ranks for interval in rank.recent_intervals):
+            text = f"Every rank spends about {fmean(_mean(rank, share) for rank in ranks):.0%} of its time {what}."
+            return " ".join(filter(None, (text, _pause_pattern(ranks[0]), remedy)))
     return ""

@@ -1,11 +1,15 @@
-"""Whether one rank waits for its peers, and in which op."""
+"""Does this rank wait for its peers, and in which op?
+
+On gloo, a rank waits in the call that it is inside. On NCCL the CPU runs ahead, so the rank waits in the oldest open op
+that its GPU has reached, wherever its CPU is. Where the record may be stale or incomplete, this module says so.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from train_exporter.diagnosis.positions import P2P, Answer, Positions
+from train_exporter.diagnosis.positions import P2P, PeerState, Positions
 from train_exporter.diagnosis.where import training_thread
 from train_exporter.model.snapshot import Frame, Group, PendingOp, Rank
 
@@ -21,12 +25,13 @@ class Wait(NamedTuple):
     bytes: int = 0
     transfers: Sequence[PendingOp] = ()  # for send/recv: each op of the batch
     address: str | None = None  # set for a rendezvous
-    # It is inside the call, or nothing suggests that it is elsewhere. If not, the wait gives way in a cycle.
-    firm: bool = True
+    # The rank is inside the call, or seems to be nowhere else. In a cycle, a rank whose wait is uncertain is suspect.
+    certain: bool = True
     frames: Sequence[Frame] = ()  # where it was issued, if the thread may have gone on since
 
 
 def blocked_elsewhere(rank: Rank) -> bool:
+    """The training thread waits for something that cannot be a collective."""
     thread = training_thread(rank)
     return rank.phase == "input" or (thread is not None and thread.blocked_on in _ELSEWHERE)
 
@@ -45,35 +50,33 @@ def wait_of(rank: Rank, positions: Positions) -> Wait | None:
     inside = next((op for op in ops if op.blocking), None)
     elsewhere = inside is None and bool(ops) and blocked_elsewhere(rank)
     if inside is None:
-        # A receive may be posted long before it is needed. On the host, only wait() is ever held up by one.
+        # A receive may be posted long before it is needed. On the CPU, only wait() is ever held up by one.
         ops = [op for op in ops if op.op not in P2P or (groups[op.group].runs_ahead and not elsewhere)]
-    elif not groups[inside.group].runs_ahead:  # on the host, calls wait for nothing else
+    elif not groups[inside.group].runs_ahead:  # A call on the CPU waits for no other group.
         ops = [inside] if inside.op in P2P else [op for op in ops if op.group == inside.group and op.op not in P2P]
-    elif _sets_up_communicator(inside, groups[inside.group], positions):  # completions are not polled meanwhile
+    elif _sets_up_communicator(inside, groups[inside.group], positions):  # Other ops may only seem open.
         ops = [inside]
     if not ops:
         return None
     op, group = ops[0], groups[ops[0].group]
     batch: Sequence[PendingOp] = ()
     if op.op in P2P:
-        batch = [
-            each for each in ops if each.age_seconds == op.age_seconds and each.group == op.group and each.op in P2P
-        ]
-    firm = inside is not None or (not elsewhere and _looks_like_waiting(rank, group))
+        batch = [o for o in ops if o.age_seconds == op.age_seconds and o.group == op.group and o.op in P2P]
+    certain = inside is not None or (not elsewhere and _looks_like_waiting(rank, group))
     timeout = op.timeout_seconds or group.timeout_seconds
-    return Wait(op.op, group, op.position, op.age_seconds, timeout, op.bytes, batch, None, firm, op.frames)
+    return Wait(op.op, group, op.position, op.age_seconds, timeout, op.bytes, batch, None, certain, op.frames)
 
 
 def _startable(ops: Sequence[PendingOp], groups: Mapping[str, Group], device_stuck: bool) -> list[PendingOp]:
     """An op that the GPU has not reached waits for that GPU, and for no peer."""
     startable = [op for op in ops if not op.queued]
-    if device_stuck and len(startable) < len(ops):  # its peers need that GPU, wherever its CPU has gone on to wait
+    if device_stuck and len(startable) < len(ops):  # Peers need that GPU, wherever the CPU has gone on to wait.
         return [op for op in startable if groups[op.group].runs_ahead]
     return startable
 
 
 def kernel_never_ends(rank: Rank, positions: Positions) -> bool:
-    """For a rank with no known wait: its GPU has stopped, and not in any op that we could have missed."""
+    """Whether the GPU of a rank with no known wait has stopped, and not in any op that we could have missed."""
     if not rank.device_stuck or rank.suspended or rank.failure is not None or rank.probe_errors.get("collectives"):
         return False
     reached_are_over = all(
@@ -85,13 +88,15 @@ def kernel_never_ends(rank: Rank, positions: Positions) -> bool:
 
 
 def _sets_up_communicator(op: PendingOp, group: Group, positions: Positions) -> bool:
+    """A group's first op on NCCL blocks until all members come, and the rank records no completions meanwhile."""
     if op.op in P2P:
         return op.position == 1 and not group.entered
-    return op.position == 1 and not (positions.entered[group.name, group.members] and positions.is_whole(group))
+    return op.position == 1 and not (positions.entered[group.name, group.members] and positions.sees_all_members(group))
 
 
 def _looks_like_waiting(rank: Rank, group: Group) -> bool:
-    blocked_on = thread.blocked_on if (thread := training_thread(rank)) else None
+    thread = training_thread(rank)
+    blocked_on = thread.blocked_on if thread else None
     if rank.in_backward or rank.phase == "peers" or blocked_on == "futex":
         return True
     return group.runs_ahead and blocked_on != "sleep" and not (rank.process and rank.process.working)
@@ -105,15 +110,14 @@ def _ops_of_frozen(rank: Rank, groups: Mapping[str, Group], positions: Positions
     for op in rank.pending:
         # Another of its threads may hold the GIL, and keep this one from leaving a call that is over.
         if op.blocking and op.op in P2P and op.group in groups:
-            seen = op.peer is not None and op.peer in positions.ranks
-            if (
-                not seen
-                or positions.answer(rank.rank, groups[op.group], op.op, op.peer or 0, op.position)[0] == "absent"
-            ):
+            state = "absent"
+            if op.peer is not None and op.peer in positions.ranks:
+                state = positions.peer_state(rank.rank, groups[op.group], op.op, op.peer, op.position)[0]
+            if state == "absent":
                 ops.append(op)
-    for answer, op in _last_transfers(rank, groups, positions):
+    for state, op in _last_transfers(rank, groups, positions):
         # A small send is over once it is buffered, whatever the receiver does.
-        if answer == "open" or (answer == "absent" and op.op == "recv"):
+        if state == "open" or (state == "absent" and op.op == "recv"):
             ops.append(recorded.get((op.group, op.op, op.peer, op.position), op))
     for name, group in groups.items():
         key = name, group.members
@@ -122,35 +126,37 @@ def _ops_of_frozen(rank: Rank, groups: Mapping[str, Group], positions: Positions
         could_wait = (group.runs_ahead and group.readable) or rank.in_backward or (known and known.blocking)
         if position > group.entered or not could_wait:
             continue
-        if (first_absent := max(positions.reached[key] + 1, position)) <= group.entered - group.queued:
+        reached = group.entered - group.queued
+        first_absent = max(positions.reached[key] + 1, position)  # the first op that some member has not reached
+        if first_absent <= reached:
             ops.append(recorded.get((name, "", None, first_absent)) or PendingOp("unknown", name, first_absent, age))
-        elif not group.runs_ahead or (key in positions.witnessed and position <= group.entered - group.queued):
+        elif not group.runs_ahead or (key in positions.witnessed and position <= reached):
             doubtful.append(known or PendingOp("unknown", name, position, age))
     return sorted(ops or doubtful, key=lambda op: -op.age_seconds)
 
 
 def _last_transfers(
     rank: Rank, groups: Mapping[str, Group], positions: Positions
-) -> Iterator[tuple[Answer, PendingOp]]:
-    """For each link on a device and each direction, what the peer has done about the last op that the GPU reached."""
+) -> Iterator[tuple[PeerState, PendingOp]]:
+    """For each peer on a GPU and each direction, what the peer has done about the last op that the GPU reached."""
     for link in rank.links:
-        if (group := groups.get(link.group)) is not None and group.runs_ahead:
-            for op, count in (("recv", link.received), ("send", link.sent)):
-                queued = (
-                    p for p in rank.pending if p.queued and (p.group, p.op, p.peer) == (link.group, op, link.peer)
-                )
-                if last := min((each.position - 1 for each in queued), default=count):
-                    answer, position = positions.answer(rank.rank, group, op, link.peer, last)
-                    yield answer, PendingOp(op, link.group, position, rank.progress_age_seconds, link.peer)
+        group = groups.get(link.group)
+        if group is None or not group.runs_ahead:
+            continue
+        for op, count in (("recv", link.received), ("send", link.sent)):
+            queued = (p for p in rank.pending if p.queued and (p.group, p.op, p.peer) == (link.group, op, link.peer))
+            if last := min((each.position - 1 for each in queued), default=count):
+                state, position = positions.peer_state(rank.rank, group, op, link.peer, last)
+                yield state, PendingOp(op, link.group, position, rank.progress_age_seconds, link.peer)
 
 
 def may_wait_unseen(rank: Rank, positions: Positions) -> bool:
-    """For a rank with no known wait: it may have one all the same, so it must not be blamed."""
+    """Whether a rank with no known wait may have one all the same, and so must not be blamed."""
     if rank.suspended or rank.failure is not None or blocked_elsewhere(rank):
         return False
     if not collectives_over(rank, positions) or rank.device_stuck:
         return True
-    # A wait for a device spins, or blocks in the driver.
+    # A wait for a GPU spins or blocks in the driver, so a thread that sleeps is in none.
     thread = training_thread(rank)
     if thread is not None and thread.blocked_on == "sleep":
         return False
@@ -160,7 +166,7 @@ def may_wait_unseen(rank: Rank, positions: Positions) -> bool:
 
 
 def collectives_over(rank: Rank, positions: Positions) -> bool:
-    """All that it has launched on a device, sends and receives apart, is known to have completed."""
+    """All ops that the rank has launched on a GPU, apart from sends and receives, are known to have completed."""
     return all(
         group.entered <= positions.completed[group.name, group.members]
         if group.readable
@@ -179,11 +185,11 @@ def is_doubtful(rank: Rank, wait: Wait, positions: Positions) -> bool:
 
 
 def _hides_ops(rank: Rank, positions: Positions) -> bool:
-    """Its record may lack an open op: a backend is unreadable, or the record is out of date."""
+    """The rank's record may lack an open op, because a backend is unreadable or the record is out of date."""
     groups = {group.name: group for group in rank.groups if group.runs_ahead}
     linked = {link.group for link in rank.links}
     if any(not group.readable and (group.entered or name in linked) for name, group in groups.items()):
         return True
     if not (rank.frozen or rank.left_group):
         return False
-    return any(answer != "over" for answer, _ in _last_transfers(rank, groups, positions))
+    return any(state != "over" for state, _ in _last_transfers(rank, groups, positions))

@@ -1,4 +1,4 @@
-"""Finds the user's own line among a rank's stacks."""
+"""At which line of the user's code is a rank? The innermost frame outside Python, torch and this package tells."""
 
 from __future__ import annotations
 
@@ -34,17 +34,18 @@ def _innermost(frames: Iterable[Frame], origin: int) -> Frame | None:
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
-    """A trainer that was installed as a package has no code elsewhere, so a library's frame comes second."""
+    """The user's innermost frame. Failing that a library's, since the user's trainer may be installed as a package."""
     return _innermost(frames, _USER) or _innermost(frames, _LIBRARY)
 
 
 def worker_own_frames(frames: Sequence[Frame]) -> list[Frame]:
-    """Below `_worker_loop`, a forked worker has its parent's frames."""
+    """A forked loader worker's stack without the frames that it inherited from its parent."""
     return list(takewhile(lambda frame: frame.function != "_worker_loop", frames))
 
 
 def worker_frame(worker: Process, libraries: bool = False) -> Frame | None:
-    frames = worker_own_frames(thread.frames) if (thread := main_thread(worker)) else []
+    thread = main_thread(worker)
+    frames = worker_own_frames(thread.frames) if thread else []
     return user_frame(frames) if libraries else _innermost(frames, _USER)
 
 
@@ -60,6 +61,7 @@ def training_thread(rank: Rank) -> Thread | None:
 
 
 def awaited_worker(rank: Rank) -> tuple[int, Process] | None:
+    """The id and process of the loader worker whose batch the rank is waiting for."""
     if rank.phase != "input":
         return None
     if rank.awaited_worker is not None and 0 <= rank.awaited_worker < len(rank.workers):
@@ -71,9 +73,9 @@ def awaited_worker(rank: Rank) -> tuple[int, Process] | None:
 def where_stopped(rank: Rank) -> Frame | None:
     if rank.failure is not None:
         return user_frame(rank.failure.frames)
-    if (awaited := awaited_worker(rank)) and not rank.frozen and (frame := worker_frame(awaited[1])):
-        return frame
-    return user_frame(thread.frames) if (thread := training_thread(rank)) else None
+    awaited, thread = awaited_worker(rank), training_thread(rank)
+    in_worker = worker_frame(awaited[1]) if awaited and not rank.frozen else None
+    return in_worker or user_frame(thread.frames if thread else ())
 
 
 def where_time_goes(rank: Rank, peers: Sequence[Rank], in_workers: bool) -> Frame | None:

@@ -2,4 +2,4 @@
 
 
 class CommandError(Exception):
-    """Says what failed, on which input, and what to try. The exit status is 2."""
+    """Its message says what failed, on which input, and what to try. The command exits with status 2."""

@@ -13,7 +13,7 @@ Outcome = Literal["resumed", "restarted", "ended", "aborted", "superseded"]
 
 @dataclass(frozen=True, slots=True)
 class Incident:
-    """`detected_at` is its identity: the other fields change as evidence arrives and when it ends."""
+    """`detected_at` identifies an incident. The other fields change as evidence arrives, and when it ends."""
 
     detected_at: float
     verdict: Verdict

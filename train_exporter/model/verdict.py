@@ -3,27 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
+from train_exporter.model.causes import Cause, Kind
 from train_exporter.model.snapshot import Frame
-
-Kind = Literal["healthy", "stall", "dead", "slow", "near_timeout"]
-Cause = Literal[
-    "none",
-    "dead",
-    "exited_early",
-    "frozen",
-    "gpu",
-    "dataloader",
-    "checkpoint",
-    "user_code",
-    "rendezvous",
-    "collective_mismatch",
-    "collective_stuck",
-    "cpu_affinity",
-    "straggler",
-    "unknown",
-]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +22,7 @@ class Waiters:
     op: str  # or the rendezvous call
     group: str
     ranks: tuple[int, ...]
-    position: int | None = None
+    position: int | None = None  # 7 for the group's seventh collective
     waited_seconds: float = 0.0  # the longest among them
     timeout_seconds: float | None = None
 
@@ -52,12 +34,11 @@ class Verdict:
     suspects: tuple[Suspect, ...] = ()  # the culprits, sorted by rank
     waiters: tuple[Waiters, ...] = ()  # filled for healthy jobs too
     timeout_seconds: float | None = None
-    lasted_seconds: float = 0.0  # since the limit ran out, or the rank ended
-    # `page_after`, or longer for a culprit that is visibly working.
-    page_after_seconds: float = 0.0
+    lasted_seconds: float = 0.0  # since the stall limit ran out, or the rank ended
+    page_after_seconds: float = 0.0  # the setting `page_after`, or longer for a culprit that is visibly working
     working: bool = False  # the culprit is visibly working, and must never be aborted
-    # The snapshot holds the root or every rank. If not, its ranks may be waiting for a healthy peer elsewhere: the
-    # verdict is saved as evidence, but nothing is printed, sent or aborted, and no culprit is exported.
+    # The snapshot holds the culprit or every rank. If it does not, its ranks may be waiting for a healthy peer
+    # elsewhere, so the verdict is saved as evidence, but nothing is printed, sent or aborted, and nobody is blamed.
     conclusive: bool = True
     cost_ratio: float | None = None  # for a slow job, the share of step time lost
 

@@ -21,7 +21,7 @@ BLOCKERS: dict[str, str] = {
 
 
 def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
-    """Such as "0, 2-7", cut short after `most` ranges."""
+    """The ranks in the form "0, 2-7", cut short after `most` ranges."""
     ranges: list[list[int]] = []
     for rank in sorted(ranks):
         if ranges and rank == ranges[-1][1] + 1:
@@ -31,6 +31,10 @@ def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges[:most])
     rest = sum(last - first + 1 for first, last in ranges[most:])
     return f"{text} and {rest} more" if rest else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ import pytest
 from tests.support.monitoring import ALERTS
 from tests.support.rules import ALERT_RULES, KNOWN, RULES, parts, selectors
 from train_exporter.diagnosis.status import STATUSES
-from train_exporter.model.verdict import Cause
+from train_exporter.model.causes import Cause
 from train_exporter.outputs.metrics.catalog import METRICS
 from train_exporter.outputs.metrics.gpus import SLOWDOWNS
 

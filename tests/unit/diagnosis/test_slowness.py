@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from train_exporter.diagnosis.advice import SLOW_DEVICE
 from train_exporter.diagnosis.judge import diagnose
+from train_exporter.model.causes import SLOW_DEVICE
 from train_exporter.model.snapshot import (
     DeviceTime,
     Frame,

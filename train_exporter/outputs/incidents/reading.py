@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from train_exporter.model.causes import Cause, Kind
 from train_exporter.model.errors import CommandError
 from train_exporter.model.incident import Incident, Outcome
 from train_exporter.model.snapshot import Snapshot
-from train_exporter.model.verdict import Cause, Kind, Suspect, Verdict
+from train_exporter.model.verdict import Suspect, Verdict
 from train_exporter.outputs.decoding import FormatError, decode, parse_document
 from train_exporter.system.files import read_regular
 
