@@ -19,7 +19,7 @@ from train_exporter.board.decoder import Decoder
 from train_exporter.board.reader import BoardReader
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.outputs import codec
+from train_exporter.outputs import codec, decoding
 from train_exporter.outputs.metrics.exposition import render
 
 board, seen = Board(), {}
@@ -28,7 +28,7 @@ for written in ("nothing", "0", "2.5", "nan"):
     if written != "nothing":
         board.slots[layout.slot_of("loss")] = float(written)
     stored = json.loads(json.dumps(codec.encode(decoder.rank(0.0, 0.0))))
-    rank = codec.decode(Rank, stored)
+    rank = decoding.decode(Rank, stored)
     scrape = render(Snapshot("job", ranks=(rank,)), Verdict())[0].decode().splitlines()
     seen[written] = stored.get("loss"), rank.loss, [line for line in scrape if "train_loss" in line]
 print(json.dumps(seen))
