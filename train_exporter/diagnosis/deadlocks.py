@@ -4,8 +4,6 @@ All waits lead to the root components of the wait graph. A component of several 
 their ops in different orders. In a component of one point, the ranks disagree about the op, or the op itself is stuck.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace

@@ -7,8 +7,6 @@ Replicas, which are ranks that do the same work, are compared with one another. 
 differ, so a stage with no replica in sight is compared with its own past.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean, median_high, median_low

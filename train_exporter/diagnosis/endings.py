@@ -4,8 +4,6 @@ When one rank goes, its peers soon fail in their collectives. Those are victims.
 ended for a reason of its own.
 """
 
-from __future__ import annotations
-
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.model.causes import Cause

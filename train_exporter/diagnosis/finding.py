@@ -1,7 +1,5 @@
 """What one family of causes concludes, before it is put into words."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ Ranks that wait at the same place form one `WaitPoint`, with edges to the points
 Edges between points, and not between ranks, keep the time to build and search the graph linear in the ranks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -23,7 +21,7 @@ class WaitPoint:
     awaited: list[int] = field(default_factory=list)  # the ranks of the snapshot that this point waits for
     absent: list[int] = field(default_factory=list)  # those of the awaited that have not even entered the op
     unseen: list[int] = field(default_factory=list)  # ranks that it may wait for, but that the snapshot lacks
-    earlier: WaitPoint | None = None  # an earlier op of the same group, which must complete first
+    earlier: "WaitPoint | None" = None  # an earlier op of the same group, which must complete first
     guessed: bool = False  # a peer is taken to be awaited because its record does not tell
 
 

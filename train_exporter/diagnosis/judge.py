@@ -4,8 +4,6 @@
 hardest evidence first, and `explain.py` puts the first finding into words.
 """
 
-from __future__ import annotations
-
 from train_exporter.diagnosis import deadlocks, endings, roots
 from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding

@@ -4,8 +4,6 @@ A position numbers the ops of a group, alike on all members. A rank's own record
 holds the GIL, so its peers' records often know better.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Literal
 

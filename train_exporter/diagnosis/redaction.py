@@ -1,7 +1,5 @@
 """What may a caller see who is not the job's user? The cause and the culprit's line, but no stack or exception text."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from train_exporter.diagnosis.explain import RAISED, quoted_line

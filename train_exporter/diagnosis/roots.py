@@ -4,8 +4,6 @@ Such a rank is a root of the wait graph: it waits for nobody. It is the culprit 
 have used half of their op's timeout. The cause follows from its state and its phase.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from train_exporter.diagnosis.endings import is_victim
@@ -74,7 +72,7 @@ def overdue_roots(graph: WaitGraph) -> Finding | None:
 
 
 def _furthest_behind(graph: WaitGraph, roots: Sequence[Rank]) -> Sequence[Rank]:
-    """A rank whose collectives run on a helper thread shows no wait, but has entered an op that the culprit has not."""
+    """Leaves out ranks that entered an op which a peer has not: they may be waiting in it on a helper thread."""
 
     def is_ahead(rank: Rank) -> bool:
         entered = graph.positions.entered
@@ -101,7 +99,7 @@ def near_timeout(graph: WaitGraph) -> Finding | None:
     timed = [
         wait
         for rank, wait in graph.waits.items()
-        # An op is old too when the CPU has issued it far ahead of a GPU that is getting on with its work.
+        # On NCCL an old op may just have been issued far ahead of a GPU that is getting on with its work.
         if wait.timeout_seconds
         and (graph.ranks[rank].progress_age_seconds > _HELD_SECONDS if wait.group.runs_ahead else wait.certain)
     ]

@@ -4,8 +4,6 @@ A snapshot cuts each rank's recent past into three intervals. A delay counts onl
 single pause, such as a checkpoint, does not make a slow job.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
@@ -18,13 +16,13 @@ from train_exporter.model.causes import SLOW_DEVICE, Cause
 from train_exporter.model.snapshot import Interval, Node, Rank, Snapshot
 from train_exporter.model.wording import counted, rank_ranges
 
-SLOW_SHARE = 0.3  # of step time, in each interval
+_SLOW_SHARE = 0.3  # of step time, in each interval
 _NOTABLE_SHARE = 0.1
 # A GPU that takes 30% longer is an incident, and 10% is worth advice. Both are set a tenth or so lower, since a rank's
 # own work also holds gaps between kernels, which a slow GPU does not stretch.
 _SLOW_DEVICE_RATIO, _NOTABLE_DEVICE_RATIO = 0.27, 0.085
 
-Share = Callable[[Interval], float]
+Share = Callable[[Interval], float]  # the share of an interval that went to something
 
 
 def _phase(name: str) -> Share:
@@ -56,7 +54,7 @@ def _stepping(snapshot: Snapshot) -> list[Rank]:
 def slow_job(snapshot: Snapshot) -> Finding | None:
     ranks = _stepping(snapshot)
     nodes = {node.host: node for node in snapshot.nodes}
-    lags = _lagging(ranks, lambda lag: lag.is_slower_by(_SLOW_DEVICE_RATIO) or lag.cost_ratio >= SLOW_SHARE)
+    lags = _lagging(ranks, lambda lag: lag.is_slower_by(_SLOW_DEVICE_RATIO) or lag.cost_ratio >= _SLOW_SHARE)
     costs = {rank: lag.cost_ratio for rank, lag in lags.items()} or _laggards(ranks)
     sharing = Counter((rank.host, rank.process.cores) for rank in ranks if rank.process)
     short_of_cores = {}
@@ -69,34 +67,32 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
         return None
     culprits = [rank for rank in ranks if rank.rank in costs]
     peers = [rank for rank in ranks if rank.rank not in costs and rank.process and rank.process.profile]
-    first = max(culprits, key=lambda rank: costs[rank.rank])
+    worst = max(culprits, key=lambda rank: costs[rank.rank])
     usual_input = min(_mean(rank, _phase("input")) for rank in ranks) if len(culprits) < len(ranks) else 0.0
-    input_bound = _mean(first, _phase("input")) - usual_input >= costs[first.rank] / 2
+    input_bound = _mean(worst, _phase("input")) - usual_input >= costs[worst.rank] / 2
+    gpu_slowed = _mean(worst, lambda interval: interval.gpu_slowdown_seconds / interval.seconds) >= _SLOW_SHARE
     cause: Cause = "straggler"
-    if (
-        _mean(first, lambda interval: interval.gpu_slowdown_seconds / interval.seconds) >= SLOW_SHARE
-        and not input_bound
-    ):
+    if gpu_slowed and not input_bound:
         cause = "gpu"
-    elif first.rank in short_of_cores:
+    elif worst.rank in short_of_cores:
         cause = "cpu_affinity"
     elif input_bound:
         cause = "dataloader"
     places = {rank.rank: where_time_goes(rank, peers, input_bound) for rank in culprits}
-    notes = list(_reasons(first, nodes.get(first.host), cause))
-    lag = lags.get(first.rank)
+    notes = list(_reasons(worst, nodes.get(worst.host), cause))
+    lag = lags.get(worst.rank)
     slow_work = lag if lag and lag.is_slower_by(_NOTABLE_DEVICE_RATIO) else None
     # A GPU that idles while its CPU is late looks slow too, but then the CPU has a line or a reason to show.
-    blames_device = cause == "straggler" and slow_work is not None and not places[first.rank] and not notes
+    blames_device = cause == "straggler" and slow_work is not None and not places[worst.rank] and not notes
     if cause == "gpu" or (cause == "straggler" and slow_work):
-        notes[:0] = _describe_device(first, slow_work)
+        notes[:0] = _describe_device(worst, slow_work)
     return Finding(
         "slow",
         cause,
         [rank.rank for rank in culprits],
-        sum(interval.seconds for interval in first.recent_intervals),
+        sum(interval.seconds for interval in worst.recent_intervals),
         notes=notes,
-        cost_ratio=costs[first.rank],
+        cost_ratio=costs[worst.rank],
         places=places,
         advice=SLOW_DEVICE if blames_device else "",
     )
@@ -123,24 +119,24 @@ def _laggards(ranks: Sequence[Rank]) -> dict[int, float]:
     shares = {rank.rank: [waiting(interval) for interval in rank.recent_intervals] for rank in ranks}
     usual = [sorted(column)[len(ranks) * 3 // 4] for column in zip(*shares.values(), strict=True)]
     gaps = {rank: [high - share for high, share in zip(usual, own, strict=True)] for rank, own in shares.items()}
-    laggards = {rank: fmean(gap) for rank, gap in gaps.items() if min(gap) >= SLOW_SHARE}
+    laggards = {rank: fmean(gap) for rank, gap in gaps.items() if min(gap) >= _SLOW_SHARE}
     return laggards if len(laggards) * 2 <= len(ranks) else {}
 
 
 def _core_shortage(rank: Rank, node: Node | None, suspect: bool) -> float:
     """The share of time that a rank loses to pinned cores or a quota. A machine that is just busy is neither."""
     throttled = list(map(_quota_throttled, rank.recent_intervals))
-    if min(throttled) >= SLOW_SHARE:
+    if min(throttled) >= _SLOW_SHARE:
         return min(fmean(throttled), 0.99)
     if node is None or not node.cores:
         return 0.0
-    waits_for_input = min(map(_phase("input"), rank.recent_intervals)) >= SLOW_SHARE
+    waits_for_input = min(map(_phase("input"), rank.recent_intervals)) >= _SLOW_SHARE
     if waits_for_input and 0 < len(_worker_cores(rank)) < node.cores:
         queued = all(t.worker_run_queue_seconds >= 0.8 * t.worker_cpu_seconds > 0 for t in rank.recent_intervals)
         return _mean(rank, _phase("input")) if queued else 0.0
     if suspect and rank.process is not None and 0 < len(rank.process.cores) < node.cores:
         queued_shares = [interval.run_queue_seconds / interval.seconds for interval in rank.recent_intervals]
-        return fmean(queued_shares) if min(queued_shares) >= SLOW_SHARE else 0.0
+        return fmean(queued_shares) if min(queued_shares) >= _SLOW_SHARE else 0.0
     return 0.0
 
 
@@ -163,7 +159,7 @@ def _describe_device(rank: Rank, lag: Lag | None) -> Iterator[str]:
 
 def _reasons(rank: Rank, node: Node | None, cause: Cause) -> Iterator[str]:
     if cause == "cpu_affinity" and node is not None:
-        if _mean(rank, _quota_throttled) >= SLOW_SHARE:
+        if _mean(rank, _quota_throttled) >= _SLOW_SHARE:
             yield f"The job's cgroup keeps using up its CPU quota of {node.quota_cores or 0:g} cores."
         else:
             pinned = _worker_cores(rank) or set(rank.process.cores if rank.process else ())
@@ -211,7 +207,7 @@ def _shared_overhead(ranks: Sequence[Rank]) -> str:
         (_collecting_garbage, "in garbage collection", "Try gc.freeze() after set-up."),
     )
     for share, what, remedy in overheads:
-        if all(share(interval) >= SLOW_SHARE for rank in ranks for interval in rank.recent_intervals):
+        if all(share(interval) >= _SLOW_SHARE for rank in ranks for interval in rank.recent_intervals):
             text = f"Every rank spends about {fmean(_mean(rank, share) for rank in ranks):.0%} of its time {what}."
             return " ".join(filter(None, (text, _pause_pattern(ranks[0]), remedy)))
     return ""

@@ -4,8 +4,6 @@ A rank is overdue once it has made no progress for its stall limit. It is stalle
 page someone, unless it only waits for a peer that makes progress.
 """
 
-from __future__ import annotations
-
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 

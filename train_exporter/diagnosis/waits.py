@@ -4,8 +4,6 @@ On gloo, a rank waits in the call that it is inside. On NCCL the CPU runs ahead,
 that its GPU has reached, wherever its CPU is. Where the record may be stale or incomplete, this module says so.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """At which line of the user's code is a rank? The innermost frame outside Python, torch and this package tells."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

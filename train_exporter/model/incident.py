@@ -1,7 +1,5 @@
 """One episode of trouble, from its first verdict to its end."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """What the diagnosis concludes from one snapshot."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from train_exporter.model.causes import Cause, Kind

@@ -1,7 +1,5 @@
 """Ranks, durations and places as people say them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from train_exporter.model.snapshot import Frame

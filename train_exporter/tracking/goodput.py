@@ -1,7 +1,5 @@
 """Keeps a node's account of wall time, from its first rank's start to its last rank's end, across restarts."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Sequence
 
@@ -9,7 +7,7 @@ from train_exporter.diagnosis.device_lag import straggling_share
 from train_exporter.model.snapshot import DeviceTime, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES
-from train_exporter.tracking.time_split import Splitter, Stretch
+from train_exporter.tracking.time_split import RankTime, Splitter
 
 CATEGORIES = ("productive", "startup", "input", "stragglers", "checkpoint", "compile", "stall", "restart", "other")
 _VERDICT_SECONDS = 5.0  # from the end of a rank's limit to the verdict, at most
@@ -18,19 +16,19 @@ _FIRST_SLOW_BUCKET = BUCKET_BOUNDS.index(0.01) + 1
 
 
 class Goodput:
-    """Totals never fall, so the time since a rank's last progress is booked once it is known to be a stall or not."""
+    """The totals never fall, so time since a rank's last progress is held back until it shows whether it is a stall."""
 
     def __init__(self) -> None:
         self._totals = dict.fromkeys(CATEGORIES, 0.0)
-        self._undecided: deque[dict[str, float]] = deque()  # oldest first
+        self._undecided: deque[dict[str, float]] = deque()  # the time held back, by tick, oldest first
         self._splitter = Splitter()
         self._before: dict[object, Rank] = {}
         self._device_before: dict[object, DeviceTime | None] = {}
         self._unreported_seconds = 0.0  # in steps, since every rank's GPU last reported a timed one
         self._counted_until: float | None = None
         self._restarted = self._sees_stragglers = False
-        self._stepping_stretches = 0
-        self._stretches_with: Counter[str] = Counter()  # by declared phase
+        self._stepping_ticks = 0
+        self._ticks_with: Counter[str] = Counter()  # by declared phase, the stepping ticks in which it came
         self._declared_since_step: set[str] = set()
 
     @property
@@ -41,8 +39,9 @@ class Goodput:
         return {category: seconds for category, seconds in self._totals.items() if known or category != "stragglers"}
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, communication_ratio: float = 1.0) -> None:
-        """`now` is monotonic."""
-        if not (ranks := snapshot.ranks):
+        """Accounts for the time up to `now`, which is monotonic."""
+        ranks = snapshot.ranks
+        if not ranks:
             return
         if self._counted_until is None:
             self._counted_until = now - max(sum(rank.phase_seconds.values()) + _gone_seconds(rank) for rank in ranks)
@@ -60,24 +59,23 @@ class Goodput:
     def _split(self, snapshot: Snapshot, ranks: Sequence[Rank], seconds: float, ratio: float) -> dict[str, float]:
         self._learn_phases(ranks[0])
         runs_ahead = any(group.runs_ahead for rank in ranks for group in rank.groups)
-        stretches = [self._stretch(rank, seconds) for rank in ranks]
+        times = [self._rank_time(rank, seconds) for rank in ranks]
         if runs_ahead:
-            self._splitter.gpus_reported(self._straggling_seconds(ranks, stretches))
+            self._splitter.gpus_reported(self._straggling_seconds(ranks, times))
         if any(rank.steps for rank in ranks):
             comparable = all(rank.device for rank in ranks) and (len(ranks) > 1 or snapshot.complete)
             self._sees_stragglers |= comparable or not runs_ahead
-        split = self._splitter.split(stretches, ratio, runs_ahead, snapshot.complete)
+        split = self._splitter.split(times, ratio, runs_ahead, snapshot.complete)
         if self._restarted:
             split["restart"] = split.pop("startup")
         return split
 
-    def _straggling_seconds(self, ranks: Sequence[Rank], stretches: Sequence[Stretch]) -> float:
-        """By the GPU's clock, once each rank has a newly timed step to show."""
-        self._unreported_seconds += min(
-            stretch.seconds.get("compute", 0.0) + stretch.seconds.get("peers", 0.0) for stretch in stretches
-        )
+    def _straggling_seconds(self, ranks: Sequence[Rank], spent: Sequence[RankTime]) -> float:
+        """The time lost to stragglers by the GPU's clock, or 0 until each rank has a newly timed step to show."""
+        self._unreported_seconds += min(t.seconds.get("compute", 0.0) + t.seconds.get("peers", 0.0) for t in spent)
         news = (rank.device and rank.device.since(self._device_before.get(_identity(rank))) for rank in ranks)
-        if len(times := [time for time in news if time is not None]) < len(ranks):
+        times = [time for time in news if time is not None]
+        if len(times) < len(ranks):
             return 0.0
         # A rank's first report holds its start-up, in which ranks wait for each other for other reasons.
         warm = all(_identity(rank) in self._device_before for rank in ranks)
@@ -93,17 +91,17 @@ class Goodput:
         before = self._before.get(_identity(rank), Rank(0))
         self._declared_since_step |= {name for name, seconds in _growth(before, rank).items() if seconds > 1e-6}
         if rank.steps > before.steps:
-            self._stepping_stretches += 1
-            self._stretches_with.update(self._declared_since_step)
+            self._stepping_ticks += 1
+            self._ticks_with.update(self._declared_since_step)
             self._declared_since_step = set()
 
     def _kind(self, phase: str) -> str:
         if phase in PHASES:
             return "other" if phase == "finishing" else phase
-        usual = self._stretches_with[phase] >= max(_PART_OF_STEPS_SHARE * self._stepping_stretches, 2)
+        usual = self._ticks_with[phase] >= max(_PART_OF_STEPS_SHARE * self._stepping_ticks, 2)
         return "compute" if usual else "other"
 
-    def _stretch(self, rank: Rank, seconds: float) -> Stretch:
+    def _rank_time(self, rank: Rank, seconds: float) -> RankTime:
         known = self._before.get(_identity(rank))
         before = known or Rank(0)
         spent: dict[str, float] = {}
@@ -111,12 +109,12 @@ class Goodput:
         for phase, growth in _growth(before, rank).items():
             kind = "other" if resting else self._kind(phase)
             spent[kind] = spent.get(kind, 0.0) + growth
-        # A new rank was started some time before or after this stretch began, and one that ended leaves a gap.
+        # A new rank was started some time before or after the last tick, and one that ended leaves a gap.
         filler = "other" if known else "startup"
         spent[filler] = max(spent.get(filler, 0.0) + seconds - sum(spent.values()), 0.0)
         scale = seconds / sum(spent.values())
         slow_batches = _slow_batches(rank) - _slow_batches(before)
-        return Stretch(
+        return RankTime(
             {kind: part * scale for kind, part in spent.items()},
             max(rank.steps - before.steps, 0),
             0 < slow_batches <= (rank.batches - before.batches) * 2 / 3,
@@ -124,22 +122,25 @@ class Goodput:
 
     def _decide(self, snapshot: Snapshot, verdict: Verdict) -> None:
         live = [rank for rank in snapshot.ranks if rank.live]
-        stalled = bool(live) and verdict.is_stoppage
         if all(rank.state not in ("starting", "running") for rank in snapshot.ranks):
-            self._disown_last(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
-        gaps = [min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in live if _due(rank)]
-        self._book_all_but(max(gaps, default=0.0) if not stalled else max(rank.progress_age_seconds for rank in live))
-        if stalled:
+            self._mark_unproductive(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
+        if live and verdict.is_stoppage:
+            self._book_all_but(max(rank.progress_age_seconds for rank in live))
             self._splitter.stalled()
             # Ranks that wait for another node may be waiting for a healthy checkpoint there.
             certain = verdict.conclusive or verdict.lasted_seconds >= snapshot.page_after_seconds
             while self._undecided:
                 self._totals["stall" if certain else "stragglers"] += sum(self._undecided.pop().values())
+        else:
+            watched = filter(_has_usual_limit, live)
+            gaps = (min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in watched)
+            self._book_all_but(max(gaps, default=0.0))
 
-    def _disown_last(self, seconds: float) -> None:
-        """Training is over, so the time since the last step led to none."""
+    def _mark_unproductive(self, seconds: float) -> None:
+        """Training is over, so the time since the last step led to no further step."""
         for split in reversed(self._undecided):
-            if (seconds := seconds - sum(split.values())) < 0:
+            seconds -= sum(split.values())
+            if seconds < 0:
                 return
             split["other"] = split.get("other", 0.0) + split.pop("productive", 0.0)
 
@@ -156,8 +157,8 @@ class Goodput:
             due -= length
 
 
-def _due(rank: Rank) -> bool:
-    """Whether it is held to the usual stall limit. Under a longer one, time goes to its phase at once."""
+def _has_usual_limit(rank: Rank) -> bool:
+    """Whether the rank is held to the usual stall limit. Under a longer one, time goes to its phase at once."""
     return rank.state == "running" and rank.phase != "compile" and rank.declared_phase is None
 
 

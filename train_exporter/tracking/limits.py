@@ -1,13 +1,11 @@
-"""How long a rank may go without progress, learned from the job's own gaps."""
-
-from __future__ import annotations
+"""Learns the stall limit from the job's own gaps, which are the times that a rank went without progress."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 FLOOR_SECONDS = 15.0
 _MARGIN = 3.0
-# A gap that was reported and then ended may be a real stall, so it earns less.
+# A gap that was reported and then ended may have been a real stall, so it raises the limit by less.
 _MARGIN_AFTER_ALARM = 1.5
 _SETTLED_STEPS = 3
 _MOST_GAPS = 16
@@ -25,7 +23,7 @@ class Gap(NamedTuple):
 
 
 def with_gap(gaps: Sequence[Gap], gap: Gap) -> list[Gap]:
-    """Keeps only those that can still matter: an older gap must be the longer one."""
+    """Adds a gap, and drops the older ones that it makes irrelevant because they give no higher limit."""
     if gap.limit_seconds <= FLOOR_SECONDS:
         return list(gaps)
     kept = [old for old in gaps if old.limit_seconds > gap.limit_seconds or gap.before_first_step]
@@ -33,7 +31,7 @@ def with_gap(gaps: Sequence[Gap], gap: Gap) -> list[Gap]:
 
 
 def learned_limit(gaps: Sequence[Gap], now: float, steps: int, grace_seconds: float) -> float:
-    """Start-up's gaps are all we know of a job with long steps, but say nothing once it has taken a few."""
+    """Gaps of start-up count only for the first few steps, when they are all we know of a job with long steps."""
     limits = [
         gap.limit_seconds
         for gap in gaps

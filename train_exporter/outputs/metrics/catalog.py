@@ -1,7 +1,5 @@
 """The list of all metrics, and reading them into points that any output can carry."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from train_exporter.model.snapshot import Snapshot
@@ -28,7 +26,7 @@ LONGEST_LABEL = 200
 def collect(
     snapshot: Snapshot, verdict: Verdict, compact: str = "auto", metrics: Sequence[Metric] = METRICS
 ) -> list[tuple[Metric, list[Point]]]:
-    """Each metric that has points. One whose reader raises is left out, and shows as a collector that is down."""
+    """Returns each metric that has points. One whose reader raises is left out, and shows as a failed collector."""
     view = View(snapshot, verdict, compact == "on" or (compact == "auto" and snapshot.world_size > COMPACT_ABOVE_RANKS))
     job = _text(snapshot.job)
     hosts = [node.host for node in snapshot.nodes] or [rank.host for rank in snapshot.ranks]
@@ -39,10 +37,8 @@ def collect(
     for metric in metrics:
         if view.compact and metric.compact == "no":
             continue
-        points: list[Point] = []
         try:
-            if metric.of_watcher:
-                points += _points(metric, of_watcher, metric.of_watcher(view))
+            points = _points(metric, of_watcher, metric.of_watcher(view)) if metric.of_watcher else []
             if metric.of_rank:
                 for rank, labels in of_ranks:
                     points += _points(metric, labels, metric.of_rank(rank, view))

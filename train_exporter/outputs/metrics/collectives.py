@@ -1,14 +1,13 @@
 """Collectives: what has completed, and what each rank is waiting in."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from typing import NamedTuple
 
 from train_exporter.model.snapshot import Rank
-from train_exporter.outputs.metrics.model import Buckets, Rows, View, rank_rows, rank_value
+from train_exporter.outputs.metrics.model import Buckets, Metric, Rows, View, rank_rows, rank_value
 
 BOUNDS = (0.01, 0.1, 1.0)
-# What the other metrics leave of a rank's 120 series. The GPU's clock has counters of its own, so it leaves fewer.
+# A rank may have 120 series, and the other metrics leave these. Timing the GPU adds counters, and so leaves fewer.
 MOST_OP_SERIES, MOST_OP_SERIES_ON_DEVICE = 40, 37
 MOST_GROUPS = 4
 LONG_WAIT_SECONDS = 5.0  # shorter waits come and go with every step
@@ -22,7 +21,7 @@ class Wait(NamedTuple):
 
 
 def _waits(rank: Rank, compact: bool) -> list[Wait]:
-    """One for each of a few groups: those with an unfinished op, oldest first, then the first ones made."""
+    """A wait for each of a few groups: those with an unfinished op, oldest first, then the first ones made."""
     if not rank.live:
         return []
     timeouts = {group.name: group.timeout_seconds for group in rank.groups}
@@ -64,29 +63,11 @@ def sizes(rank: Rank, _: View) -> Rows:
     return (((totals.op,), totals.bytes) for totals in rank.collectives)
 
 
-@rank_rows(
-    "train_collective_waiting_seconds",
-    "gauge",
-    f"Age of a group's oldest unfinished op, or 0 and no op label. At most {MOST_GROUPS} groups, waiting ones first. "
-    f"Compact mode keeps the oldest wait, once it has lasted {LONG_WAIT_SECONDS:.0f} s.",
-    "group",
-    "op",
-    compact="reduced",
-)
-def waiting(rank: Rank, view: View) -> Rows:
-    return (((wait.group, wait.op), wait.seconds) for wait in _waits(rank, view.compact))
+def _of_waits(name: str, help: str, read: Callable[[Wait], float | None]) -> Metric:
+    def rows(rank: Rank, view: View) -> Rows:
+        return (((wait.group, wait.op), read(wait)) for wait in _waits(rank, view.compact))
 
-
-@rank_rows(
-    "train_collective_timeout_seconds",
-    "gauge",
-    "The timeout that really applies. Its labels match those of train_collective_waiting_seconds.",
-    "group",
-    "op",
-    compact="reduced",
-)
-def timeouts(rank: Rank, view: View) -> Rows:
-    return (((wait.group, wait.op), wait.timeout_seconds) for wait in _waits(rank, view.compact))
+    return Metric(name, "gauge", help, ("group", "op"), "reduced", of_rank=rows)
 
 
 METRICS = (
@@ -104,6 +85,15 @@ METRICS = (
         "Ops that a live rank has entered and that have not finished.",
         lambda rank: len(rank.pending) if rank.live and (rank.groups or rank.pending) else None,
     ),
-    waiting,
-    timeouts,
+    _of_waits(
+        "train_collective_waiting_seconds",
+        f"Age of a group's oldest unfinished op, or 0 and no op label. At most {MOST_GROUPS} groups, waiting ones "
+        f"first. Compact mode keeps the oldest wait, once it has lasted {LONG_WAIT_SECONDS:.0f} s.",
+        lambda wait: wait.seconds,
+    ),
+    _of_waits(
+        "train_collective_timeout_seconds",
+        "The timeout that really applies. Its labels match those of train_collective_waiting_seconds.",
+        lambda wait: wait.timeout_seconds,
+    ),
 )

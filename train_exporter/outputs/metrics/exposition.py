@@ -1,12 +1,11 @@
 """The body of `/metrics`, in the format that the scraper asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
+from prometheus_client import CollectorRegistry
+from prometheus_client import Metric as Family
 from prometheus_client.exposition import choose_encoder
-from prometheus_client.metrics_core import Metric as Family
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
@@ -16,11 +15,11 @@ from train_exporter.outputs.metrics.model import Buckets, Metric, Point
 
 def render(snapshot: Snapshot, verdict: Verdict, compact: str = "auto", accept: str = "") -> tuple[bytes, str]:
     """The body and its content type. `accept` is the request's Accept header."""
-    registry = CollectorRegistry(auto_describe=False)
+    registry = CollectorRegistry()
     registry.register(_Scrape(collect(snapshot, verdict, compact)))
     try:
         encode, content_type = choose_encoder(accept)
-    except (TypeError, ValueError):  # it compares the parts of whatever version the header names
+    except (TypeError, ValueError):  # The library raises these if the header names a malformed version.
         encode, content_type = choose_encoder("")
     return encode(registry), content_type
 

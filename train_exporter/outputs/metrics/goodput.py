@@ -1,7 +1,5 @@
 """Where the job's wall time went, as each node sees it."""
 
-from __future__ import annotations
-
 from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
 
 
@@ -16,8 +14,7 @@ from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
 def goodput(view: View) -> Rows:
     ranks = view.snapshot.ranks
     if not view.compact or len(ranks) > 1 or any(rank.rank == 0 for rank in ranks):
-        for node in view.snapshot.nodes[:1]:
-            yield from (((category,), seconds) for category, seconds in node.goodput_seconds.items())
+        yield from (((category,), seconds) for category, seconds in view.node.goodput_seconds.items())
 
 
 METRICS = (goodput,)

@@ -1,7 +1,5 @@
 """The GPU that each rank uses, as NVML last reported it. The `gpu` label is its UUID."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 from train_exporter.model.snapshot import Gpu, Rank

@@ -1,11 +1,9 @@
 """The exporter's own version and failures."""
 
-from __future__ import annotations
-
 import sys
 
 from train_exporter.model.snapshot import Rank
-from train_exporter.outputs.metrics.model import Rows, View, rank_rows, watcher_rows
+from train_exporter.outputs.metrics.model import Metric, Rows, View, rank_rows, watcher_rows
 from train_exporter.version import __version__
 
 
@@ -23,20 +21,7 @@ def build_info(_: View) -> Rows:
     compact="reduced",
 )
 def collector_up(view: View) -> Rows:
-    for node in view.snapshot.nodes[:1]:
-        yield from (((name,), up) for name, up in node.collector_up.items() if not (up and view.compact))
-
-
-@watcher_rows(
-    "train_exporter_collector_errors_total",
-    "counter",
-    "Failures of a part of the watcher, once it has had one.",
-    "collector",
-    compact="no",
-)
-def collector_errors(view: View) -> Rows:
-    for node in view.snapshot.nodes[:1]:
-        yield from (((name,), count) for name, count in node.collector_errors.items())
+    return (((name,), up) for name, up in view.node.collector_up.items() if not (up and view.compact))
 
 
 @rank_rows(
@@ -51,16 +36,18 @@ def probe_errors(rank: Rank, view: View) -> Rows:
     return failed[:1] if view.compact else failed
 
 
-@watcher_rows(
+collector_errors = Metric(
+    "train_exporter_collector_errors_total",
+    "counter",
+    "Failures of a part of the watcher, once it has had one.",
+    ("collector",),
+    of_watcher=lambda view: (((name,), count) for name, count in view.node.collector_errors.items()),
+)
+otlp_dropped = Metric(
     "train_exporter_otlp_dropped_total",
     "counter",
     "Spans (signal traces) and data points (signal metrics) that no collector took, once there have been some.",
-    "signal",
-    compact="no",
+    ("signal",),
+    of_watcher=lambda view: (((signal,), count) for signal, count in view.node.otlp_dropped.items()),
 )
-def otlp_dropped(view: View) -> Rows:
-    for node in view.snapshot.nodes[:1]:
-        yield from (((signal,), count) for signal, count in node.otlp_dropped.items())
-
-
 METRICS = (build_info, collector_up, collector_errors, probe_errors, otlp_dropped)

@@ -1,6 +1,4 @@
-"""The verdict. These series exist only during an incident whose root, or every rank, this watcher holds."""
-
-from __future__ import annotations
+"""The verdict. These series exist only during an incident, on a watcher that sees the culprit or every rank."""
 
 from collections.abc import Callable
 
@@ -30,7 +28,7 @@ def _of_incident(name: str, help: str, read: Callable[[Verdict], float | None]) 
     "where",
 )
 def culprit(view: View) -> Rows:
-    # Read from the verdict alone: a rank that never came to the rendezvous is in no snapshot.
+    # Only the verdict is read, since a rank that never came to the rendezvous is in no snapshot.
     verdict = view.verdict
     if verdict.is_incident and verdict.conclusive:
         for suspect in verdict.suspects[:MOST_CULPRITS]:

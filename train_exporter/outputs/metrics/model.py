@@ -1,13 +1,11 @@
 """What a metric declaration is made of. Nothing here knows a client library."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from train_exporter.model.snapshot import Histogram, Rank, Snapshot
+from train_exporter.model.snapshot import Histogram, Node, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
@@ -22,26 +20,29 @@ class Buckets:
     total: float
 
     @classmethod
-    def of(cls, histogram: Histogram, bounds: tuple[float, ...]) -> Buckets:
-        """`bounds` are some of the board's own, so nothing is interpolated."""
+    def of(cls, histogram: Histogram, bounds: tuple[float, ...]) -> "Buckets":
+        """`bounds` must be some of the board's own, so nothing is interpolated."""
         running = list(accumulate(histogram.counts))
         kept = (running[BUCKET_BOUNDS.index(bound)] for bound in bounds)
         return cls(bounds, (*kept, running[-1]), histogram.total_seconds)
 
 
-@dataclass(frozen=True, slots=True)
-class Point:
+class Point(NamedTuple):
     labels: Mapping[str, str]
     value: float | Buckets
 
 
-@dataclass(frozen=True, slots=True)
-class View:
-    """What a reader may look at."""
+class View(NamedTuple):
+    """What the function that reads a metric may look at."""
 
     snapshot: Snapshot
     verdict: Verdict
     compact: bool
+
+    @property
+    def node(self) -> Node:
+        """The watcher's own node, or a blank record."""
+        return self.snapshot.nodes[0] if self.snapshot.nodes else Node("")
 
 
 Value = float | Buckets | None  # None is unknown, and gives no series
@@ -68,7 +69,7 @@ class Metric:
 
 
 def rank_value(name: str, type: Type, help: str, read: Callable[[Rank], Value], compact: Compact = "no") -> Metric:
-    """One series for each rank."""
+    """A metric with one series for each rank."""
     return Metric(name, type, help, (), compact, of_rank=lambda rank, _: [((), read(rank))])
 
 

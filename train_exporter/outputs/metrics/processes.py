@@ -1,7 +1,5 @@
 """The operating system's view of a rank, its loader workers and their node. Workers are summed: no pid is a label."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 from train_exporter.model.snapshot import Node, Process, Rank
@@ -23,7 +21,7 @@ def _summed(name: str, type: Type, help: str, read: Callable[[Process], float | 
 
 
 def _node(name: str, type: Type, help: str, read: Callable[[Node], float | None]) -> Metric:
-    return Metric(name, type, help, of_watcher=lambda view: (((), read(node)) for node in view.snapshot.nodes[:1]))
+    return Metric(name, type, help, of_watcher=lambda view: [((), read(view.node))])
 
 
 @rank_rows(

@@ -1,7 +1,5 @@
 """One watcher's summary of its ranks. The alert rules add these up, and so never read a series of every rank."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 
 from train_exporter.diagnosis.status import STATUSES, rank_statuses
@@ -49,7 +47,7 @@ def waiting_ranks(view: View) -> Rows:
 @watcher_rows("train_watcher_timeout_used_ratio", "gauge", "The largest share of its timeout that a wait has used.")
 def timeout_used(view: View) -> Rows:
     if view.snapshot.ranks:
-        used = (side.waited_seconds / side.timeout_seconds for side in view.verdict.waiters if side.timeout_seconds)
+        used = (each.waited_seconds / each.timeout_seconds for each in view.verdict.waiters if each.timeout_seconds)
         yield (), max(used, default=0)
 
 

@@ -1,7 +1,5 @@
 """The lines with which `run` ends: where the time went, and the one change most worth making."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from train_exporter.diagnosis.device_lag import straggling_share
@@ -9,7 +7,7 @@ from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.wording import duration
 
 _WORTH_A_CHANGE_SHARE, _WORTH_A_CHANGE_SECONDS = 0.05, 1.0
-_SHORT_RUN_SECONDS = 600.0  # in which paying once for start-up says nothing of a real run
+_SHORT_RUN_SECONDS = 600.0  # in a shorter run, the share of start-up says nothing of a real one
 _WORDS = {"startup": "start-up", "checkpoint": "checkpoints", "compile": "compiling"}
 _WORDS |= {"stall": "stalls", "restart": "restarts"}
 _REMEDIES = {
@@ -22,26 +20,28 @@ _REMEDIES = {
 
 
 def closing_lines(snapshot: Snapshot) -> list[str]:
-    """None for a job that took no steps, and none from a node without rank 0, so that a job says them once."""
+    """Empty for a job that took no steps, and on a node without rank 0, so that a job prints the lines once."""
     ranks, seconds = snapshot.ranks, snapshot.nodes[0].goodput_seconds if snapshot.nodes else {}
     if not any(rank.rank == 0 for rank in ranks) or not any(rank.steps for rank in ranks) or not any(seconds.values()):
         return []
     wall = sum(seconds.values())
-    losses = {name: seconds[name] for name in sorted(seconds, key=lambda name: -seconds[name]) if name != "productive"}
-    scope = "" if snapshot.complete else f" on {ranks[0].host}" if len(ranks) > 1 else " on rank 0"
+    wasted = {name: lost for name, lost in sorted(seconds.items(), key=lambda item: -item[1]) if name != "productive"}
+    here = ranks[0].host if len(ranks) > 1 else "rank 0"
+    scope = "" if snapshot.complete else f" on {here}"
     lines = [f"Goodput{scope}: {seconds['productive'] / wall:.0%} of {duration(wall)} went to productive steps."]
-    if shares := [f"{_WORDS.get(name, name)} {lost / wall:.0%}" for name, lost in losses.items() if lost >= wall / 100]:
-        lines.append(f"The rest: {', '.join(shares)}.")
-    return [*lines, _advice(losses, wall, ranks)]
+    shares = (f"{_WORDS.get(name, name)} {lost / wall:.0%}" for name, lost in wasted.items() if lost >= wall / 100)
+    if rest := ", ".join(shares):
+        lines.append(f"The rest: {rest}.")
+    return [*lines, _advice(wasted, wall, ranks)]
 
 
-def _advice(losses: Mapping[str, float], wall: float, ranks: Sequence[Rank]) -> str:
+def _advice(wasted: Mapping[str, float], wall: float, ranks: Sequence[Rank]) -> str:
     least = max(_WORTH_A_CHANGE_SHARE * wall, _WORTH_A_CHANGE_SECONDS)
-    for name, lost in losses.items():
+    for name, lost in wasted.items():
         if lost >= least and name != "other" and (name != "startup" or wall >= _SHORT_RUN_SECONDS):
             remedy = _for_input(ranks) if name == "input" else _REMEDIES.get(name) or _for_stragglers(ranks, lost)
             return f"To win back up to {duration(lost)}: {remedy}"
-    if "stragglers" not in losses:
+    if "stragglers" not in wasted:
         return "No large loss is in sight, but on NCCL stragglers show only where two ranks of a node time their GPUs."
     return "No loss during training is large enough to be worth a change."
 

@@ -1,14 +1,12 @@
-"""Evidence in words, shared by the terminal report and the status page. Nothing here is escaped yet."""
-
-from __future__ import annotations
+"""Evidence in words, shared by the terminal report and the status page. Callers must escape what it returns."""
 
 import time
 from collections.abc import Sequence
 
 from train_exporter.model.incident import Incident
-from train_exporter.model.snapshot import Gpu, Node, Rank, Snapshot
+from train_exporter.model.snapshot import Failure, Frame, Gpu, Node, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.wording import duration, name_ranks
+from train_exporter.model.wording import counted, duration, name_ranks
 
 _OUTCOMES = {
     "resumed": "training resumed",
@@ -47,23 +45,29 @@ def history(incident: Incident) -> str:
 
 def coverage(snapshot: Snapshot) -> str:
     seen, hosts = len(snapshot.ranks), len({rank.host for rank in snapshot.ranks})
-    ranks = f"{seen} rank{'s' * (seen != 1)}" if snapshot.complete else f"{seen} of {snapshot.world_size} ranks"
-    restarts = f", after {snapshot.attempt} restart{'s' * (snapshot.attempt != 1)}" if snapshot.attempt else ""
-    return f"{ranks} on {hosts} host{'s' * (hosts != 1)}{restarts}"
+    ranks = counted(seen, "rank") if snapshot.complete else f"{seen} of {snapshot.world_size} ranks"
+    restarts = f", after {counted(snapshot.attempt, 'restart')}" if snapshot.attempt else ""
+    return f"{ranks} on {counted(hosts, 'host')}{restarts}"
 
 
 def culprits_first(snapshot: Snapshot, verdict: Verdict) -> list[Rank]:
-    """Then those who wait for nobody, as they are the next most likely to matter."""
+    """The culprits, then the ranks that wait for nobody, since those are the next most likely to matter."""
     culprits = set(verdict.culprits)
     if not verdict.is_incident:
         return list(snapshot.ranks)
     return sorted(snapshot.ranks, key=lambda rank: (rank.rank not in culprits, bool(rank.pending), rank.rank))
 
 
-def failed_ranks(snapshot: Snapshot) -> list[Rank]:
-    """The first to fail comes first, and those that only lost a peer come last."""
-    order = {rank.rank: (rank.failure.from_peer, -rank.failure.age_seconds) for rank in snapshot.ranks if rank.failure}
-    return sorted((rank for rank in snapshot.ranks if rank.failure), key=lambda rank: order[rank.rank])
+def failures(snapshot: Snapshot) -> list[tuple[int, Failure]]:
+    """Each rank that raised, with its exception. The first to fail comes first, and those that lost a peer last."""
+    found = [(rank.rank, rank.failure) for rank in snapshot.ranks if rank.failure]
+    return sorted(found, key=lambda pair: (pair[1].from_peer, -pair[1].age_seconds))
+
+
+def hotspots(rank: Rank) -> list[tuple[str, tuple[Frame, ...]]]:
+    """A title and the frames of the three stacks in which the rank spends most of its time."""
+    profile = sorted(rank.process.profile if rank.process else (), key=lambda spot: -spot.share)
+    return [(f"Rank {rank.rank}, {spot.share:.0%} of the time", spot.frames) for spot in profile[:3]]
 
 
 def last_collectives(ranks: Sequence[Rank], most_ops: int) -> list[str]:
@@ -79,10 +83,8 @@ def last_collectives(ranks: Sequence[Rank], most_ops: int) -> list[str]:
     return [f"{name_ranks(members)}: {text}" for text, members in histories.items()]
 
 
-def node_facts(node: Node) -> str:
-    facts = []
-    if node.cores is not None:
-        facts.append(f"{node.cores} cores")
+def _node_facts(node: Node) -> str:
+    facts = [] if node.cores is None else [f"{node.cores} cores"]
     if node.quota_cores is not None:
         facts.append(f"a quota of {node.quota_cores:g} cores")
     for name, free, total in (
@@ -92,24 +94,20 @@ def node_facts(node: Node) -> str:
         if free is not None and total is not None:
             facts.append(f"{size(free)} of {size(total)} {name} free")
     if node.oom_kills:
-        facts.append(f"{node.oom_kills} OOM kill{'s' * (node.oom_kills > 1)}")
+        facts.append(counted(node.oom_kills, "OOM kill"))
     if failing := sorted(name for name, up in node.collector_up.items() if not up):
         facts.append(f"failing collectors: {', '.join(failing)}")
     return f"{node.host}: {', '.join(facts) or 'nothing known'}"
 
 
-def gpu_facts(rank: int, gpu: Gpu) -> str:
+def _gpu_facts(rank: int, gpu: Gpu) -> str:
     facts = [gpu.fault or "lost"] if gpu.fault or gpu.lost else []
     if gpu.utilization_ratio is not None:
         facts.append(f"{gpu.utilization_ratio:.0%} busy")
     if gpu.memory_used_bytes is not None and gpu.memory_total_bytes is not None:
         facts.append(f"{size(gpu.memory_used_bytes)} of {size(gpu.memory_total_bytes)} used")
-    if gpu.sm_clock_hertz is not None:
-        facts.append(f"{gpu.sm_clock_hertz / 1e6:.0f} MHz")
-    if gpu.power_watts is not None:
-        facts.append(f"{gpu.power_watts:.0f} W")
-    if gpu.temperature_celsius is not None:
-        facts.append(f"{gpu.temperature_celsius:.0f} C")
+    readings = (gpu.sm_clock_hertz, 1e6, "MHz"), (gpu.power_watts, 1, "W"), (gpu.temperature_celsius, 1, "C")
+    facts += [f"{value / scale:.0f} {unit}" for value, scale, unit in readings if value is not None]
     if gpu.throttle_reasons:
         facts.append(f"clocks held by {', '.join(gpu.throttle_reasons)}")
     if gpu.xids:
@@ -118,11 +116,11 @@ def gpu_facts(rank: int, gpu: Gpu) -> str:
 
 
 def machine_facts(snapshot: Snapshot, verdict: Verdict) -> tuple[list[str], list[str]]:
-    """A line for each node and each GPU, the culprits' and the troubled first."""
+    """A line for each node and each GPU. Those of the culprits come first, then those with faults."""
     hosts, culprits = {suspect.host for suspect in verdict.suspects}, set(verdict.culprits)
     nodes = sorted(snapshot.nodes, key=lambda node: (node.host not in hosts, not node.oom_kills))
     gpus = sorted(
         ((rank.rank, rank.gpu) for rank in snapshot.ranks if rank.gpu),
         key=lambda pair: (pair[0] not in culprits, not (pair[1].fault or pair[1].lost)),
     )
-    return [node_facts(node) for node in nodes], [gpu_facts(*pair) for pair in gpus]
+    return [_node_facts(node) for node in nodes], [_gpu_facts(*pair) for pair in gpus]

@@ -1,10 +1,9 @@
 """Merges identical stacks across ranks and loader workers, the culprits' first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from train_exporter.diagnosis.where import worker_own_frames
 from train_exporter.model.snapshot import Blocker, Frame, Process, Rank, Snapshot, Thread
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import BLOCKERS, name_ranks, rank_ranges
@@ -28,7 +27,7 @@ class MergedStack:
 
     @property
     def title(self) -> str:
-        """Such as "ranks 0, 2-7, training thread: blocked on a lock"."""
+        """For example, "ranks 0, 2-7, training thread: blocked on a lock"."""
         who = name_ranks(sorted(self.ranks))
         if self.in_worker and self.main and self.threads != len(self.workers) * len(self.ranks):
             who = f"{self.threads} workers of {who}"
@@ -48,7 +47,7 @@ def merged_stacks(snapshot: Snapshot, verdict: Verdict) -> list[MergedStack]:
     merged: dict[object, MergedStack] = {}
     for rank in snapshot.ranks:
         for worker, thread, main in _threads(rank):
-            frames = thread.frames if worker is None else _since_fork(thread.frames)
+            frames = thread.frames if worker is None else thread.frames[: len(worker_own_frames(thread.frames)) + 1]
             key = (frames, thread.blocked_on, thread.holds_gil, worker is not None, main)
             if (stack := merged.get(key)) is None:
                 stack = merged[key] = MergedStack(*key, name=thread.name)
@@ -62,18 +61,13 @@ def merged_stacks(snapshot: Snapshot, verdict: Verdict) -> list[MergedStack]:
     return sorted(merged.values(), key=_interest)
 
 
-def _since_fork(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """A forked worker inherits its parent's frames, which say nothing of what it does."""
-    entry = next((index for index, frame in enumerate(frames) if frame.function == "_worker_loop"), len(frames))
-    return frames[: entry + 1]
-
-
 def _interest(stack: MergedStack) -> tuple[object, ...]:
     central = stack.awaited or (stack.main and not stack.in_worker) or stack.holds_gil
     return not central, not stack.of_culprit, not stack.awaited, not stack.main, len(stack.ranks), min(stack.ranks)
 
 
 def _threads(rank: Rank) -> Iterator[tuple[int | None, Thread, bool]]:
+    """Each thread with a stack, with the id of its loader worker, if any, and whether it is the main one."""
     processes: list[tuple[int | None, Process]] = [(None, rank.process)] if rank.process else []
     for worker, process in [*processes, *enumerate(rank.workers)]:
         main_id = (rank.training_thread if worker is None else None) or process.pid
@@ -83,23 +77,22 @@ def _threads(rank: Rank) -> Iterator[tuple[int | None, Thread, bool]]:
                 yield worker, thread, thread.native_id == main_id if known else thread.name == "MainThread"
 
 
-def missing_stacks(snapshot: Snapshot) -> dict[str, list[int]]:
-    """The ranks by the reason that some of their stacks could not be taken."""
+def missing_stacks(snapshot: Snapshot) -> list[str]:
+    """One line for each reason that some ranks' stacks could not be taken."""
     reasons: dict[str, list[int]] = {}
     for rank in snapshot.ranks:
-        for reason in {process.stacks_missing for process in (rank.process, *rank.workers) if process}:
-            if reason:
-                reasons.setdefault(reason, []).append(rank.rank)
-    return reasons
+        for reason in filter(None, {process.stacks_missing for process in (rank.process, *rank.workers) if process}):
+            reasons.setdefault(reason, []).append(rank.rank)
+    return [f"Missing for {name_ranks(ranks)}: {reason}" for reason, ranks in reasons.items()]
 
 
 def is_library(frame: Frame) -> bool:
-    """Only for presentation: such frames are dimmed or folded."""
+    """Whether a report dims or folds the frame. The diagnosis has a stricter rule of its own."""
     return frame.file.startswith("<") or any(part in frame.file for part in ("-packages/", "/lib/python3", _OURS))
 
 
 def short_path(frame: Frame) -> str:
-    """A library's file from its package down, and the user's own in full."""
+    """The path of a library's file from its package down, and that of the user's own file in full."""
     if "-packages/" in frame.file:
         return frame.file.rpartition("-packages/")[2]
     if _OURS in frame.file:

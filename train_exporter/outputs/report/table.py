@@ -1,10 +1,8 @@
-"""One row of words for each rank, shared by `top` and the status page. Nothing here is escaped yet."""
+"""One row of words for each rank, shared by `top` and the status page. Callers must escape them."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-
-from train_exporter.model.snapshot import Frame, Rank
+from train_exporter.model.snapshot import Frame, Interval, Rank
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import duration, place
 
@@ -27,54 +25,45 @@ def rank_table(ranks: Sequence[Rank], verdict: Verdict) -> tuple[list[str], list
 
 
 def step_time(seconds: float) -> str:
-    return (
-        f"{seconds * 1000:.1f} ms"
-        if seconds < 0.01
-        else f"{seconds:.1f} s"
-        if 1 <= seconds < 100
-        else duration(seconds)
-    )
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.1f} s" if 1 <= seconds < 100 else duration(seconds)
 
 
 def _row(rank: Rank, where: Frame | None) -> dict[str, str]:
-    # Until there is a recent stretch to go by, the whole run stands in for it.
-    phases = rank.recent_intervals[-1].phase_seconds if rank.recent_intervals else rank.phase_seconds
+    # Until there is a recent interval to go by, the whole run stands in for it.
+    durations = rank.step_durations
+    whole_run = Interval(0, durations.total_seconds, durations.count, 0, rank.phase_seconds, device=rank.device)
+    recent = rank.recent_intervals[-1] if rank.recent_intervals else whole_run
+    phases, device = recent.phase_seconds, recent.device
     total = sum(phases.values())
-    steps = rank.recent_intervals[-1].steps if rank.recent_intervals else rank.step_durations.count
-    stepping = rank.recent_intervals[-1].seconds if rank.recent_intervals else rank.step_durations.total_seconds
-    waiting = _waiting_share(rank, phases)
+    peers = _percent(phases.get("peers", 0), total)
+    if any(group.runs_ahead for group in rank.groups):  # On NCCL it is the GPU that waits, and the CPU cannot tell.
+        peers = _percent(device.wait_seconds, device.seconds) if device else ""
     utilization = rank.gpu.utilization_ratio if rank.gpu else None
     return {
         "Rank": str(rank.rank),
         "Host": rank.host,
         "State": _state(rank),
         "Steps": str(rank.steps),
-        "Step time": step_time(stepping / steps) if steps > 0 else "",
-        "Input": f"{phases.get('input', 0) / total:.0%}" if total > 0 else "",
-        "Peers": "" if waiting is None else f"{waiting:.0%}",
+        "Step time": step_time(recent.seconds / recent.steps) if recent.steps > 0 else "",
+        "Input": _percent(phases.get("input", 0), total),
+        "Peers": peers,
         "Progress": f"{duration(rank.progress_age_seconds)} ago" if rank.live else "",
         "GPU": "" if utilization is None else f"{utilization:.0%}",
         "Now in": place(where) if where else _waiting_in(rank),
     }
 
 
-def _waiting_share(rank: Rank, phases: Mapping[str, float]) -> float | None:
-    if any(group.runs_ahead for group in rank.groups):  # then it is the GPU that waits, and the CPU cannot tell
-        time = rank.recent_intervals[-1].device if rank.recent_intervals else rank.device
-        return time.wait_seconds / time.seconds if time and time.seconds > 0 else None
-    total = sum(phases.values())
-    return phases.get("peers", 0) / total if total > 0 else None
+def _percent(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole > 0 else ""
 
 
 def _state(rank: Rank) -> str:
+    if rank.exit and rank.exit.oom_killed:
+        return "OOM-killed"
     if rank.exit:
-        return (
-            "OOM-killed"
-            if rank.exit.oom_killed
-            else rank.state
-            if rank.state in ("finished", "cancelled", "failed")
-            else "gone"
-        )
+        return rank.state if rank.state in ("finished", "cancelled", "failed") else "gone"
     if rank.frozen:
         return "suspended" if rank.suspended else "frozen"
     return rank.phase if rank.state == "running" else rank.state

@@ -1,13 +1,11 @@
 """Verdicts and their evidence for a terminal or a log. A report fits on a screen or two, whatever the job's size."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Sequence
 
-from train_exporter.model.snapshot import Frame, Snapshot
+from train_exporter.model.snapshot import Frame, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.wording import capitalised, name_ranks
+from train_exporter.model.wording import capitalised, counted, name_ranks
 from train_exporter.outputs.report import facts
 from train_exporter.outputs.report.stacks import is_library, merged_stacks, missing_stacks, short_path
 from train_exporter.system.terminal import printable
@@ -18,19 +16,18 @@ _LONGEST_LINE = 600
 
 
 def verdict_text(verdict: Verdict) -> str:
-    """Without a final newline."""
     return _joined(_verdict_lines(verdict))
 
 
 def report_text(snapshot: Snapshot, verdict: Verdict) -> str:
-    """The verdict, then the evidence. Without a final newline."""
-    lines = _verdict_lines(verdict)
+    """The verdict, then the evidence, with no final newline."""
+    lines, ranks = _verdict_lines(verdict), facts.culprits_first(snapshot, verdict)
     nodes, gpus = facts.machine_facts(snapshot, verdict)
     sections = {
         "Exception": list(_exceptions(snapshot)),
         "Stacks, innermost frame first": list(_stacks(snapshot, verdict)),
-        "Where the time goes": list(_profile(snapshot, verdict)),
-        "Last collectives": _first(facts.last_collectives(facts.culprits_first(snapshot, verdict), 2), 4),
+        "Where the time goes": list(_profile(ranks)),
+        "Last collectives": _first(facts.last_collectives(ranks, 2), 4),
         "Nodes": _first(nodes, 3),
         "GPUs": _first(gpus, 3),
     }
@@ -61,16 +58,16 @@ def _first(lines: Sequence[str], most: int) -> list[str]:
 
 
 def _exceptions(snapshot: Snapshot) -> Iterator[str]:
-    ranks = facts.failed_ranks(snapshot)
-    if ranks and (failure := ranks[0].failure):
+    failures = facts.failures(snapshot)
+    for rank, failure in failures[:1]:
         first, *rest = failure.message.strip().splitlines() or [""]
-        yield f"Rank {ranks[0].rank} raised {failure.type}" + f": {first}" * bool(first)
+        yield f"Rank {rank} raised {failure.type}" + f": {first}" * bool(first)
         # The end of a message matters most: a loader re-raises with its worker's traceback inside.
         yield from (f"  | {line}" for line in (["...", *rest[-4:]] if len(rest) > 5 else rest))
         yield from _frames(failure.frames)
-    if later := ranks[1:]:
-        types = sorted({rank.failure.type for rank in later if rank.failure})
-        yield f"{capitalised(name_ranks([rank.rank for rank in later]))} also raised {', '.join(types[:3])}"
+    if later := failures[1:]:
+        types = sorted({failure.type for _, failure in later})
+        yield f"{capitalised(name_ranks([rank for rank, _ in later]))} also raised {', '.join(types[:3])}"
 
 
 def _stacks(snapshot: Snapshot, verdict: Verdict) -> Iterator[str]:
@@ -82,15 +79,14 @@ def _stacks(snapshot: Snapshot, verdict: Verdict) -> Iterator[str]:
         yield capitalised(stack.title)
         yield from _frames(stack.frames)
     if rest := len(stacks) - len(shown):
-        yield f"... and {rest} other stack{'s' * (rest > 1)}, which the status page and `report --html` show"
-    yield from _first([f"Missing for {name_ranks(ranks)}: {why}" for why, ranks in missing_stacks(snapshot).items()], 2)
+        yield f"... and {counted(rest, 'other stack')}, which the status page and `report --html` show"
+    yield from _first(missing_stacks(snapshot), 2)
 
 
-def _profile(snapshot: Snapshot, verdict: Verdict) -> Iterator[str]:
-    for rank in facts.culprits_first(snapshot, verdict)[:1]:
-        for hotspot in sorted(rank.process.profile if rank.process else (), key=lambda spot: -spot.share)[:3]:
-            yield f"Rank {rank.rank}, {hotspot.share:.0%} of the time"
-            yield from _frames(hotspot.frames, most=3)
+def _profile(ranks: Sequence[Rank]) -> Iterator[str]:
+    for title, frames in facts.hotspots(ranks[0]) if ranks else ():
+        yield title
+        yield from _frames(frames, most=3)
 
 
 def _frames(frames: Sequence[Frame], most: int = _MOST_FRAMES) -> Iterator[str]:
@@ -100,7 +96,7 @@ def _frames(frames: Sequence[Frame], most: int = _MOST_FRAMES) -> Iterator[str]:
     previous = -1
     for index in kept:
         frame, skipped = frames[index], index - previous - 1
-        note = f", through {skipped} library frame{'s' * (skipped > 1)}" if skipped else ""
+        note = f", through {counted(skipped, 'library frame')}" if skipped else ""
         yield f"    {frame.function} ({short_path(frame)}:{frame.line}){note}"
         previous = index
     if len(own) > most:

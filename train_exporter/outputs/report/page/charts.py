@@ -1,7 +1,5 @@
 """The timeline of phases by rank, and step time, as inline SVG on one time axis."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,7 @@ from statistics import median
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import duration, name_ranks, rank_ranges
-from train_exporter.outputs.report.page.markup import Markup, joined, tag
+from train_exporter.outputs.report.page.markup import Markup, joined, note, section, tag
 from train_exporter.outputs.report.table import step_time
 
 # In the order they are stacked, from the bottom. Any other name is a phase that the user declared.
@@ -32,7 +30,7 @@ _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600)
 
 
 def charts(snapshot: Snapshot, verdict: Verdict) -> Markup:
-    """Empty until a rank has a timeline."""
+    """Both charts, or nothing until a rank has a timeline."""
     ranks = [rank for rank in snapshot.ranks if rank.timeline]
     span = max((each.age_seconds + each.seconds for rank in ranks for each in rank.timeline), default=0.0)
     if span < 0.001:
@@ -44,24 +42,21 @@ def charts(snapshot: Snapshot, verdict: Verdict) -> Markup:
         seen |= shares.keys()
         numbers = [rank.rank for rank in members]
         label = name_ranks(numbers) if len(numbers) < 3 else f"ranks {numbers[0]}-{numbers[-1]}"
-        rows.append(_row(label, _strip(shares, f"Phases of ranks {rank_ranges(numbers)}"), culprits >= set(numbers)))
+        heading = tag("div", label, class_="label culprit" if culprits >= set(numbers) else "label")
+        rows.append(joined(heading, _strip(shares, f"Phases of ranks {rank_ranges(numbers)}")))
     keys = (tag("li", tag("i", class_=phase), words) for phase, words in _PHASES.items() if phase in seen)
-    banded = tag("p", "A row of several ranks shows their mean.", class_="note") if len(rows) < len(ranks) else ""
-    phases = tag("div", *rows, _axis(span), class_="chart", id="timeline")
-    return joined(
-        tag("section", tag("h2", "Phases by rank"), tag("ul", *keys, class_="legend"), phases, banded),
-        _step_times(ranks, span),
-    )
+    banded = note("A row of several ranks shows their mean.") if len(rows) < len(ranks) else ""
+    legend, phases = tag("ul", *keys, class_="legend"), tag("div", *rows, _axis(span), class_="chart", id="timeline")
+    return joined(section("Phases by rank", legend, phases, banded), _step_times(ranks, span))
 
 
 def _bands(ranks: Sequence[Rank], culprits: set[int]) -> Iterator[list[Rank]]:
-    """Culprits have rows of their own, and neighbours share one when there are too many."""
+    """The ranks of each row. Culprits have rows of their own, and neighbours share one when there are too many."""
     singled = set([rank.rank for rank in ranks if rank.rank in culprits][:_MOST_CULPRIT_ROWS])
     width = math.ceil(len(ranks) / _MOST_ROWS)
-    for _, band in groupby(
-        enumerate(ranks), lambda pair: (pair[0] // width, pair[1].rank if pair[1].rank in singled else -1)
-    ):
-        yield [rank for _, rank in band]
+    keys = {rank.rank: (index // width, rank.rank if rank.rank in singled else -1) for index, rank in enumerate(ranks)}
+    for _, band in groupby(ranks, lambda rank: keys[rank.rank]):
+        yield list(band)
 
 
 def _shares(ranks: Sequence[Rank], span: float) -> dict[str, list[float]]:
@@ -109,32 +104,21 @@ def _step_times(ranks: Sequence[Rank], span: float) -> Markup:
     outline = "L".join(f"{column} {100 - 100 * seconds / ceiling:.1f}" for column, seconds in points.items())
     idle = min(rank.step_age_seconds for rank in ranks)
     typical = median(points.values())
-    note, shade = f"Typically {step_time(typical)}.", Markup()
+    caption, shade = f"Typically {step_time(typical)}.", Markup()
     if idle > max(3 * typical, 2 * span / _COLUMNS, 3):
         width = min(idle / span, 1) * _COLUMNS
         shade = tag("rect", x=f"{_COLUMNS - width:.1f}", width=f"{width:.1f}", height=100, class_="idle")
-        note += f" No rank has taken a step for {duration(idle)} (shaded)."
-    plot = _svg(
-        shade,
-        tag("path", d="M0 50H120", class_="grid"),
-        tag("path", d=f"M{outline}h0", class_="line"),
-        label=note,
-        class_="plot",
-    )
-    scale = tag(
-        "div", *(tag("span", text) for text in (step_time(ceiling), step_time(ceiling / 2), "0")), class_="scale"
-    )
-    chart = tag("div", scale, plot, _axis(span), class_="chart", id="step-time")
-    return tag("section", tag("h2", "Step time"), tag("p", note, class_="note"), chart)
+        caption += f" No rank has taken a step for {duration(idle)} (shaded)."
+    grid, line = tag("path", d="M0 50H120", class_="grid"), tag("path", d=f"M{outline}h0", class_="line")
+    plot = _svg(shade, grid, line, label=caption, class_="plot")
+    labels = (tag("span", text) for text in (step_time(ceiling), step_time(ceiling / 2), "0"))
+    chart = tag("div", tag("div", *labels, class_="scale"), plot, _axis(span), class_="chart", id="step-time")
+    return section("Step time", note(caption), chart)
 
 
 def _round_up(seconds: float) -> float:
     power = 10.0 ** math.floor(math.log10(max(seconds, 1e-4)))
     return next(factor * power for factor in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10, 12) if factor * power >= seconds * 1.05)
-
-
-def _row(label: str, picture: Markup, culprit: bool) -> Markup:
-    return joined(tag("div", label, class_="label culprit" if culprit else "label"), picture)
 
 
 def _svg(*children: Markup, label: str, class_: str) -> Markup:

@@ -1,19 +1,17 @@
 """The page itself: the verdict first, then the evidence. It loads nothing from anywhere else."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 
 from train_exporter.model.incident import Incident
-from train_exporter.model.snapshot import Frame, Snapshot
+from train_exporter.model.snapshot import Frame, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.wording import capitalised, name_ranks
+from train_exporter.model.wording import capitalised
 from train_exporter.outputs.report import facts
 from train_exporter.outputs.report.page.charts import charts
-from train_exporter.outputs.report.page.markup import Markup, joined, tag
+from train_exporter.outputs.report.page.markup import Markup, joined, note, section, tag
 from train_exporter.outputs.report.stacks import is_library, merged_stacks, missing_stacks, short_path
 from train_exporter.outputs.report.table import MEANINGS, NUMERIC, rank_table
 from train_exporter.version import __version__
@@ -71,6 +69,7 @@ def _badge(verdict: Verdict) -> tuple[str, str]:
 def _main(snapshot: Snapshot, verdict: Verdict, when: str, withheld: str | None, links: Markup) -> Markup:
     words, tone = _badge(verdict)
     about = f"{facts.coverage(snapshot)}. {when}" if snapshot.ranks else when
+    ranks = facts.culprits_first(snapshot, verdict)
     nodes, gpus = facts.machine_facts(snapshot, verdict)
     return tag(
         "main",
@@ -84,15 +83,12 @@ def _main(snapshot: Snapshot, verdict: Verdict, when: str, withheld: str | None,
             class_=tone,
         ),
         tag("p", withheld, id="withheld", class_="note") if withheld else "",
-        _ranks(snapshot, verdict),
+        _ranks(ranks, verdict),
         charts(snapshot, verdict),
         _exceptions(snapshot),
         _stacks(snapshot, verdict),
-        _profiles(snapshot, verdict),
-        _listing(
-            "Last collectives",
-            facts.last_collectives(facts.culprits_first(snapshot, verdict), 5) if verdict.is_incident else [],
-        ),
+        _profiles(ranks),
+        _listing("Last collectives", facts.last_collectives(ranks, 5) if verdict.is_incident else []),
         _listing("Nodes", nodes),
         _listing("GPUs", gpus),
         tag("footer", links, f"train-exporter {__version__}"),
@@ -100,47 +96,34 @@ def _main(snapshot: Snapshot, verdict: Verdict, when: str, withheld: str | None,
 
 
 def _folded(name: str, summary: str, *content: Markup, open_: bool = False, class_: str = "more") -> Markup:
-    """`name` lets a refresh keep it open or shut."""
+    """A block that the reader can open. `name` lets the page's refresh keep it open or shut."""
     return tag("details", tag("summary", summary), *content, data_name=name, open="" if open_ else None, class_=class_)
 
 
-def _ranks(snapshot: Snapshot, verdict: Verdict) -> Markup:
-    ranks, culprits = facts.culprits_first(snapshot, verdict), set(verdict.culprits)
+def _ranks(ranks: Sequence[Rank], verdict: Verdict) -> Markup:
     if not ranks:
         return Markup()
     headings, cells = rank_table(ranks, verdict)
-    kinds = ["number" if heading in NUMERIC else None for heading in headings]
-    head = tag(
-        "tr",
-        *(tag("th", text, class_=kind, title=MEANINGS.get(text)) for text, kind in zip(headings, kinds, strict=True)),
-    )
-    rows = [
-        tag(
-            "tr",
-            *(tag("td", text, class_=kind) for text, kind in zip(row, kinds, strict=True)),
-            class_="culprit" if rank.rank in culprits else None,
-        )
-        for rank, row in zip(ranks, cells, strict=True)
-    ]
+    culprits, kinds = set(verdict.culprits), dict.fromkeys(NUMERIC, "number")
+    head = tag("tr", *(tag("th", text, class_=kinds.get(text), title=MEANINGS.get(text)) for text in headings))
+    rows = []
+    for rank, row in zip(ranks, cells, strict=True):
+        tags = (tag("td", text, class_=kinds.get(heading)) for heading, text in zip(headings, row, strict=True))
+        rows.append(tag("tr", *tags, class_="culprit" if rank.rank in culprits else None))
 
     def table(body: Sequence[Markup]) -> Markup:
         return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="wide")
 
     shown = len(rows) if len(rows) <= 16 else _FIRST_ROWS
     rest = _folded("ranks", f"{len(rows) - shown} more ranks", table(rows[shown:])) if rows[shown:] else ""
-    return tag("section", tag("h2", "Ranks"), table(rows[:shown]), rest, id="ranks")
+    return section("Ranks", table(rows[:shown]), rest, id="ranks")
 
 
 def _frames(frames: Sequence[Frame]) -> Markup:
-    items = [
-        tag(
-            "li",
-            tag("b", frame.function),
-            f" {short_path(frame)}:{frame.line}",
-            class_=None if is_library(frame) else "own",
-        )
-        for frame in frames[:_MOST_FRAMES]
-    ]
+    items = []
+    for frame in frames[:_MOST_FRAMES]:
+        text = joined(tag("b", frame.function), f" {short_path(frame)}:{frame.line}")
+        items.append(tag("li", text, class_=None if is_library(frame) else "own"))
     if len(frames) > _MOST_FRAMES:
         items.append(tag("li", f"and {len(frames) - _MOST_FRAMES} outer frames"))
     return tag("ol", *items, class_="frames")
@@ -148,13 +131,12 @@ def _frames(frames: Sequence[Frame]) -> Markup:
 
 def _exceptions(snapshot: Snapshot) -> Markup:
     blocks: list[Markup] = []
-    for rank in facts.failed_ranks(snapshot)[:_FIRST_STACKS]:
-        if failure := rank.failure:
-            message = tag("pre", *(joined(line, Markup("\n")) for line in failure.message[:20_000].splitlines()))
-            title = f"Rank {rank.rank} raised {failure.type}" + ", having lost a peer" * failure.from_peer
-            body = joined(message if failure.message else "", _frames(failure.frames))
-            blocks.append(_folded(f"exception {rank.rank}", title, body, open_=not blocks, class_="stack"))
-    return tag("section", tag("h2", "Exceptions"), *blocks, id="exceptions") if blocks else Markup()
+    for rank, failure in facts.failures(snapshot)[:_FIRST_STACKS]:
+        message = tag("pre", *(joined(line, Markup("\n")) for line in failure.message[:20_000].splitlines()))
+        title = f"Rank {rank} raised {failure.type}" + ", having lost a peer" * failure.from_peer
+        body = joined(message if failure.message else "", _frames(failure.frames))
+        blocks.append(_folded(f"exception {rank}", title, body, open_=not blocks, class_="stack"))
+    return section("Exceptions", *blocks, id="exceptions")
 
 
 def _stacks(snapshot: Snapshot, verdict: Verdict) -> Markup:
@@ -171,40 +153,25 @@ def _stacks(snapshot: Snapshot, verdict: Verdict) -> Markup:
     ]
     if rest := blocks[_FIRST_STACKS + 2 :]:
         blocks[_FIRST_STACKS + 2 :] = [_folded("stacks", f"{len(rest)} more", *rest)]
-    notes = [f"Missing for {name_ranks(ranks)}: {why}" for why, ranks in missing_stacks(snapshot).items()][:5]
+    notes = missing_stacks(snapshot)[:5]
     if len(stacks) > _MOST_STACKS:
         notes.append(f"{len(stacks) - _MOST_STACKS} more are only in the JSON.")
-    if not (blocks or notes):
-        return Markup()
-    lead = tag("p", "Identical stacks are merged. Innermost frame first; your own code is in bold.", class_="note")
-    return tag(
-        "section",
-        tag("h2", "Stacks"),
-        lead if blocks else "",
-        *blocks,
-        *(tag("p", note, class_="note") for note in notes),
-        id="stacks",
-    )
+    if blocks:
+        blocks.insert(0, note("Identical stacks are merged. Innermost frame first; your own code is in bold."))
+    return section("Stacks", *blocks, *map(note, notes), id="stacks")
 
 
-def _profiles(snapshot: Snapshot, verdict: Verdict) -> Markup:
+def _profiles(ranks: Sequence[Rank]) -> Markup:
     blocks = [
-        _folded(
-            f"profile {rank.rank} {index}",
-            f"Rank {rank.rank}, {spot.share:.0%} of the time",
-            _frames(spot.frames),
-            open_=index == 0,
-            class_="stack",
-        )
-        for rank in facts.culprits_first(snapshot, verdict)[:2]
-        if rank.process
-        for index, spot in enumerate(sorted(rank.process.profile, key=lambda spot: -spot.share)[:3])
+        _folded(f"profile {rank.rank} {index}", title, _frames(frames), open_=index == 0, class_="stack")
+        for rank in ranks[:2]
+        for index, (title, frames) in enumerate(facts.hotspots(rank))
     ]
-    return tag("section", tag("h2", "Where the time goes"), *blocks, id="profiles") if blocks else Markup()
+    return section("Where the time goes", *blocks, id="profiles")
 
 
 def _listing(title: str, lines: Sequence[str]) -> Markup:
     if not lines:
         return Markup()
     first, rest = (tag("ul", *(tag("li", line) for line in part), class_="facts") for part in (lines[:8], lines[8:]))
-    return tag("section", tag("h2", title), first, _folded(title, f"{len(lines) - 8} more", rest) if lines[8:] else "")
+    return section(title, first, _folded(title, f"{len(lines) - 8} more", rest) if lines[8:] else "")

@@ -1,6 +1,4 @@
-"""HTML in which a string is text unless it was made here."""
-
-from __future__ import annotations
+"""Builds HTML. Every string is escaped unless it is `Markup`, so that text from a job cannot inject any."""
 
 from html import escape
 
@@ -8,7 +6,7 @@ from train_exporter.system.terminal import printable
 
 
 class Markup(str):
-    """Already safe."""
+    """HTML that is already escaped."""
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
@@ -23,3 +21,12 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
 
 def joined(*children: str) -> Markup:
     return Markup("".join(child if isinstance(child, Markup) else escape(printable(child)) for child in children))
+
+
+def section(title: str, *children: str, id: str | None = None) -> Markup:
+    """A section with no children is left out."""
+    return tag("section", tag("h2", title), *children, id=id) if children else Markup()
+
+
+def note(text: str) -> Markup:
+    return tag("p", text, class_="note")
