@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -18,11 +18,13 @@ _UNIT_SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
 _UNIT_SECONDS |= dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0)
 _UNIT_SECONDS |= dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0)
 _UNIT_SECONDS |= dict.fromkeys(("d", "day", "days"), 86400.0)
+_OR_UNIT = "or a number with a unit such as 90s, 15m or 1h30m"
+_HTTP_URL = r"(?i)https?://[^\s/:?#][^\s]*"
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
 
 
 class SettingError(ValueError):
-    """Names the setting, its value and what is accepted."""
+    """A wrong setting. The text names the setting, its value and what is accepted."""
 
 
 def unquoted(text: str) -> str:
@@ -38,12 +40,6 @@ def parse_duration(text: str) -> float:
     if any(unit not in _UNIT_SECONDS or (not unit and len(parts) > 1) for _, unit in parts):
         raise ValueError
     return math.fsum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
-
-
-def _positive_duration(text: str) -> float:
-    if (seconds := parse_duration(text)) <= 0:
-        raise ValueError
-    return seconds
 
 
 def parse_switch(text: str) -> bool:
@@ -76,23 +72,6 @@ def parse_address(text: str) -> tuple[str | None, int | None]:
     return host, None if port is None else int(port)
 
 
-def _address(text: str) -> str:
-    parse_address(text)
-    return text
-
-
-def _job(text: str) -> str:
-    if len(text) > 200 or not text.isprintable():
-        raise ValueError
-    return text
-
-
-def _url(text: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/:?#][^\s]*", text, re.IGNORECASE) or not text.isprintable():
-        raise ValueError
-    return text
-
-
 def _path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
@@ -101,71 +80,76 @@ def _one_of(*choices: str) -> tuple[Callable[[str], str], str]:
     return lambda text: choices[choices.index(text.lower())], " or ".join(choices)
 
 
-_DURATION = (_positive_duration, "seconds above zero, or a number with a unit such as 90s, 15m or 1h30m")
-_DELAY = (parse_duration, "seconds, or a number with a unit such as 90s, 15m or 1h30m")
+def _checked(parse: Callable[[str], Any], is_valid: Callable[[Any], object]) -> Callable[[str], Any]:
+    def parse_and_check(text: str) -> Any:
+        value = parse(text)
+        if not is_valid(value):
+            raise ValueError
+        return value
+
+    return parse_and_check
+
+
+# Each form of value has a parser, which raises ValueError, and words for what it accepts.
+_JOB = (_checked(str, lambda text: len(text) <= 200 and text.isprintable()), "up to 200 printable characters")
+_URL = (_checked(str, lambda url: re.fullmatch(_HTTP_URL, url) and url.isprintable()), "an http:// or https:// URL")
+_ADDRESS = (_checked(str, parse_address), "HOST:PORT, :PORT, PORT or HOST, with a port from 1 to 65535")
+_DURATION = (_checked(parse_duration, lambda seconds: seconds > 0), f"seconds above zero, {_OR_UNIT}")
+_DELAY = (parse_duration, f"seconds, {_OR_UNIT}")
 _PATH = (_path, "a path")
 
 
-def _setting(default: Any, form: tuple[Callable[[str], Any], str], shown_default: str, meaning: str) -> Any:
+def _setting(default: Any, form: tuple[Callable[[str], Any], str], meaning: str, shown: str = "") -> Any:
+    """`shown` is the default in words, for --help and the docs, where its value does not say enough."""
     parse, accepts = form
-    return field(
-        default=default, metadata={"parse": parse, "accepts": accepts, "default": shown_default, "meaning": meaning}
-    )
+    metadata = {"parse": parse, "accepts": accepts, "default": shown or default or "none", "meaning": meaning}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Durations are in seconds."""
+    """The settings of one job. Durations are in seconds."""
 
     job: str | None = _setting(
-        None,
-        (_job, "up to 200 printable characters"),
-        "from the scheduler or launcher",
-        "The `train_job` label; the same on every node",
+        None, _JOB, "The `train_job` label, which must be the same on every node", "from the scheduler or launcher"
     )
     listen: str | None = _setting(
         None,
-        (_address, "HOST:PORT, :PORT, PORT or HOST, with a port from 1 to 65535"),
+        _ADDRESS,
+        "The address of the HTTP endpoint. The host is loopback by default, and all interfaces under Slurm, Kubernetes "
+        "or a multi-node launch. If you give a port, no other is tried",
         f"port {DEFAULT_PORT}, or the next free one",
-        "Where to serve. Loopback by default; all interfaces under Slurm, Kubernetes or a multi-node launch. "
-        "An explicit port never moves",
     )
     serve: str = _setting(
-        "node", _one_of("node", "rank"), "node", "One watcher process for the node, or a thread in each rank"
+        "node", _one_of("node", "rank"), "`node` runs one watcher process on each node, `rank` a thread in each rank"
     )
     stall_after: float | None = _setting(
-        None, _DURATION, "learned, at least 15 s", "No progress for this long is a stall"
+        None, _DURATION, "The stall limit: how long a rank may go without progress", "learned, at least 15 s"
     )
-    grace: float = _setting(900.0, _DURATION, "15 min", "The limit while starting, compiling or finishing")
+    grace: float = _setting(900.0, _DURATION, "The stall limit while a rank starts, compiles or finishes", "15 min")
     page_after: float = _setting(
-        120.0, _DELAY, "2 min", "How long a stall lasts before `TrainingStalled`, `notify` and `on_stall` act"
+        120.0, _DELAY, "How long a stall lasts before `TrainingStalled`, `notify` and `on_stall` act", "2 min"
     )
     incident_dir: str = _setting(
-        "train-incidents", _PATH, "train-incidents/, made on first use", "Where evidence is saved"
+        "train-incidents", _PATH, "The folder for incident files", "train-incidents/, made on first use"
     )
-    notify: str | None = _setting(
-        None, (_url, "an http:// or https:// URL"), "none", "An Alertmanager, Slack or plain webhook URL"
-    )
+    notify: str | None = _setting(None, _URL, "An Alertmanager, Slack or plain webhook URL to notify of incidents")
     on_stall: str = _setting(
-        "report",
-        _one_of("report", "abort"),
-        "report",
-        "`abort` ends a stalled job, so that its launcher or scheduler restarts it",
+        "report", _one_of("report", "abort"), "`abort` ends a stalled job so that its launcher or scheduler restarts it"
     )
-    discovery_dir: str | None = _setting(None, _PATH, "none", "Where to keep a Prometheus `file_sd` entry")
+    discovery_dir: str | None = _setting(None, _PATH, "A folder in which to list the endpoint for Prometheus `file_sd`")
     compact: str = _setting(
-        "auto", _one_of("auto", "on", "off"), "auto", "Export few series for each rank; `auto` does so for large jobs"
+        "auto", _one_of("auto", "on", "off"), "Export few series for each rank; `auto` does so for large jobs"
     )
     device_timing: str = _setting(
         "auto",
         (_device_timing, "auto, on or off"),
-        "auto",
-        "Follow the GPU's own progress and time. `auto` times a sample of very fast steps, `on` times all, and `off` "
-        "never touches the GPU",
+        "Whether to follow the GPU's own progress and time. `auto` times only a sample of very fast steps, `on` times "
+        "every step, and `off` never touches the GPU",
     )
-    token_file: str | None = _setting(None, _PATH, "none", "A file with the bearer token that callers must send")
-    tls_cert: str | None = _setting(None, _PATH, "none", "A PEM certificate chain, to serve HTTPS")
-    tls_key: str | None = _setting(None, _PATH, "none", "The PEM key of `tls_cert`")
+    token_file: str | None = _setting(None, _PATH, "A file with the bearer token that callers must send")
+    tls_cert: str | None = _setting(None, _PATH, "A PEM certificate chain, to serve HTTPS")
+    tls_key: str | None = _setting(None, _PATH, "The PEM key of `tls_cert`")
 
 
 DECLARED = {setting.name: setting.metadata for setting in fields(Settings)}
@@ -180,12 +164,13 @@ def flag(name: str) -> str:
 
 
 def parse_setting(name: str, value: object, spelt: str) -> Any:
-    """`spelt` is the setting as the user wrote it. An empty value gives the default."""
+    """Parses one value, where an empty one gives the default. Errors name the setting as the user `spelt` it."""
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     elif isinstance(value, bool) and name == "compact":
         value = "on" if value else "off"
-    if value is None or not (text := unquoted(f"{value:f}" if isinstance(value, float) else str(value))):
+    text = unquoted(f"{value:f}" if isinstance(value, float) else str(value))
+    if value is None or not text:
         return getattr(Settings, name)
     try:
         return DECLARED[name]["parse"](text)
@@ -194,7 +179,7 @@ def parse_setting(name: str, value: object, spelt: str) -> Any:
 
 
 def load(environ: Mapping[str, str], given: Mapping[str, object]) -> tuple[Settings, list[str]]:
-    """The settings, `given` ones first, and a line for each that was wrong and so keeps its default."""
+    """Returns the settings, and a message for each wrong one, which keeps its default. `given` overrides `environ`."""
     values, problems = {}, list(_unknown(given, set(DECLARED), "setting"))
     for name in DECLARED:
         spelt, value = (name, given[name]) if name in given else (variable(name), environ.get(variable(name)))
@@ -209,17 +194,14 @@ def load(environ: Mapping[str, str], given: Mapping[str, object]) -> tuple[Setti
 def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
     # Kubernetes injects such variables into every pod of a namespace that has a Service named train-exporter.
     service_link = re.compile(PREFIX + r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)$")
-    ours = {
-        name: value
-        for name, value in environ.items()
-        if name.upper().startswith(PREFIX) and not service_link.match(name) and not value.startswith("tcp://")
-    }
+    prefixed = (name for name in environ if name.upper().startswith(PREFIX))
+    ours = [name for name in prefixed if not service_link.match(name) and not environ[name].startswith("tcp://")]
     return list(_unknown(ours, {variable(name) for name in DECLARED}, "variable"))
 
 
-def _unknown(names: Mapping[str, object], known: set[str], noun: str) -> Iterator[str]:
+def _unknown(names: Iterable[str], known: set[str], noun: str) -> Iterator[str]:
     for name in sorted(set(names) - known):
-        from difflib import get_close_matches
+        from difflib import get_close_matches  # imported late, so that a rank without a typo does not pay for it
 
         stems = {option.removeprefix(PREFIX).lower(): option for option in known}
         close = get_close_matches(name.upper().removeprefix(PREFIX).lower(), stems, n=1)

@@ -95,7 +95,7 @@ def train(rank: int, world_size: int, fault: str, device: str, store: str) -> No
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        time.sleep(0.03)  # at a pace that people can follow
+        time.sleep(0.03)  # slow enough for people to follow
         if rank == 0 and step % 15 == 0 and step < FAULT_STEP:
             print(f"step {step:3}  loss {loss.item():.2f}", flush=True)
         if rank == 1 and step >= FAULT_STEP:
@@ -103,5 +103,5 @@ def train(rank: int, world_size: int, fault: str, device: str, store: str) -> No
 
 
 if __name__ == "__main__":
-    ranks = 3 if sys.argv[1] == "mismatch" else 2  # it takes a majority to say who is the odd one out
+    ranks = 3 if sys.argv[1] == "mismatch" else 2  # naming the rank with the wrong op takes a majority
     mp.spawn(train, (ranks, sys.argv[1], sys.argv[2], os.path.abspath("store")), ranks)

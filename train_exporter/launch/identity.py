@@ -10,10 +10,6 @@ from dataclasses import dataclass
 from train_exporter.launch.job_names import job_name
 from train_exporter.launch.launchers import LOOPBACK, MPI_RANK, Launcher, find_launcher, in_slurm_step, number
 
-_WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
-_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -21,9 +17,9 @@ class Launch:
     launcher_pid: int | None
     job: str
     multi_node: bool
-    scheduled: bool  # under Slurm or Kubernetes
-    attempt: int
-    name_agreed: bool = True  # if not, other nodes may call the job something else
+    scheduled: bool  # whether the job runs under Slurm or Kubernetes
+    attempt: int  # how many times torchrun or Slurm has restarted the job
+    name_agreed: bool = True  # False if other nodes may give the job another name
 
 
 def claimed_rank(environ: Mapping[str, str]) -> int | None:
@@ -31,19 +27,20 @@ def claimed_rank(environ: Mapping[str, str]) -> int | None:
 
 
 def claimed_local_rank(environ: Mapping[str, str]) -> int | None:
-    return number(environ, *_LOCAL_RANK, *(["SLURM_LOCALID"] if in_slurm_step(environ) else []))
+    slurm = ["SLURM_LOCALID"] if in_slurm_step(environ) else []
+    return number(environ, "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", *slurm)
 
 
 def claimed_world_size(environ: Mapping[str, str]) -> int | None:
-    return number(environ, *_WORLD_SIZE)
+    return number(environ, "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def claimed_local_size(environ: Mapping[str, str]) -> int | None:
-    return number(environ, *_LOCAL_SIZE)
+    return number(environ, "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def identify(environ: Mapping[str, str], joining: str = "") -> Launch:
-    """`environ` is the environment from before the user's code could change it. `joining` is a rendezvous address."""
+    """Finds this process's job from its environment at start-up, and the HOST:PORT of the store it is `joining`."""
     launcher = find_launcher(environ)
     if joining and launcher.pid == os.getpid() and not _starts_own_ranks(environ):
         # Ranks that were started by hand, with their numbers as arguments, share nothing but this address.
@@ -64,7 +61,7 @@ def identify(environ: Mapping[str, str], joining: str = "") -> Launch:
 
 
 def _starts_own_ranks(environ: Mapping[str, str]) -> bool:
-    """As Lightning's first rank does. Those find their job by their parent."""
+    """Whether this process starts the other ranks, as Lightning's rank 0 does. They then take it as their launcher."""
     multiprocessing = sys.modules.get("multiprocessing.process")
     has_children = multiprocessing is not None and bool(multiprocessing._children)
     return has_children or os.environ.get("LOCAL_RANK") != environ.get("LOCAL_RANK")
@@ -76,7 +73,7 @@ def _multi_node(environ: Mapping[str, str], launcher: Launcher) -> bool:
         return world_size > local_size or launcher.may_resize
     if in_slurm_step(environ):
         return (number(environ, "SLURM_STEP_NUM_NODES") or 1) > 1
-    if "SM_HOSTS" in environ:  # a JSON list
+    if "SM_HOSTS" in environ:  # SageMaker lists the hosts in JSON
         return "," in environ["SM_HOSTS"]
     return world_size > 1 and environ.get("MASTER_ADDR", "localhost") not in LOOPBACK
 

@@ -1,6 +1,6 @@
-"""What a job is called: the same on every node and after an elastic restart, and different for each run.
+"""Chooses a job's name: the same on every node and after an elastic restart, and different for each run.
 
-Nodes do not talk to each other, so a name is made only of what the launcher or scheduler tells all of them alike.
+Nodes do not talk to each other, so the name is made only of what the launcher or scheduler tells all of them alike.
 """
 
 from __future__ import annotations
@@ -11,15 +11,8 @@ import re
 import socket
 from collections.abc import Mapping
 
-from train_exporter.launch.launchers import (
-    LOOPBACK,
-    Launcher,
-    in_slurm_step,
-    mpi_rank_variable,
-    mpi_spans_nodes,
-    number,
-)
-from train_exporter.launch.packed_variables import DEEPSPEED_CARRIER, ORIGIN_VARIABLE
+from train_exporter.launch.launchers import LOOPBACK, Launcher, in_slurm_step, mpi_rank_variable, number
+from train_exporter.launch.packed_variables import DEEPSPEED_VARIABLE, ORIGIN_VARIABLE
 
 _SCHEDULER_JOB = ("TRAINING_JOB_NAME", "JOBSET_NAME", "TORCHX_JOB_ID")
 _LONGEST_STEM = 160
@@ -31,7 +24,7 @@ def digest(text: str) -> str:
 
 
 def origin_of(environ: Mapping[str, str]) -> str:
-    """For `run` to hand down. Under mpirun there is a `run` for each rank, and none of them is the origin."""
+    """The value of ORIGIN_VARIABLE that `run` sets. Under mpirun each rank has a `run`, so none makes a new one."""
     if mpi_rank_variable(environ):
         return environ.get(ORIGIN_VARIABLE, "")
     return f"{os.urandom(8).hex()} {scheduler_name(environ) or ''}"
@@ -44,11 +37,11 @@ def scheduler_name(environ: Mapping[str, str]) -> str | None:
 
 
 def job_name(environ: Mapping[str, str], launcher: Launcher, script: str, multi_node: bool) -> tuple[str, bool]:
-    """The name, and whether the other nodes are sure to arrive at it too."""
+    """The job's name, and whether the other nodes are sure to choose the same one."""
     scheduled, script, agreed = scheduler_name(environ), script[:_LONGEST_STEM], True
     if multi_node and (origin := _single_origin(environ)):
         token, _, scheduled = origin.partition(" ")
-        # One `run` may hold a script that starts several jobs.
+        # A script under one `run` may start several jobs, which differ in their port or MPI namespace.
         port = "" if launcher.kind == "torchrun" else environ.get("MASTER_PORT", "")
         name = _tagged(scheduled or script, token + environ.get("PMIX_NAMESPACE", port))
     elif scheduled and "SLURM_JOB_ID" in environ:
@@ -70,9 +63,12 @@ def _tagged(stem: str, unique: str) -> str:
 
 
 def _single_origin(environ: Mapping[str, str]) -> str | None:
-    """Counts only if one `run` started every node. Under DeepSpeed that shows by the parcel having been opened."""
-    over_ssh = "CROSS_RANK" in environ and DEEPSPEED_CARRIER not in environ
-    return environ.get(ORIGIN_VARIABLE) if over_ssh or mpi_spans_nodes(environ) else None
+    """The value of ORIGIN_VARIABLE, if one `run` started every node and so all nodes have the same value."""
+    # A rank that DeepSpeed started over ssh has unpacked DEEPSPEED_VARIABLE, which removed it from the environment.
+    over_ssh = "CROSS_RANK" in environ and DEEPSPEED_VARIABLE not in environ
+    local_size = number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    over_mpi = local_size is not None and (number(environ, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 0) > local_size
+    return environ.get(ORIGIN_VARIABLE) if over_ssh or over_mpi else None
 
 
 def _slurm_step(environ: Mapping[str, str], job: str, launcher: Launcher, multi_node: bool) -> str:
@@ -91,12 +87,12 @@ def _shared_by_nodes(environ: Mapping[str, str], launcher: Launcher) -> tuple[st
         run_id = environ["TORCHELASTIC_RUN_ID"]
         if launcher.options.get("rdzv_backend", "static") != "static":
             if not launcher.may_resize and not number(environ, "TORCHELASTIC_MAX_RESTARTS"):
-                return f"{run_id} {address}", True  # rank 0 picked it for this run, and told the others
+                return f"{run_id} {address}", True  # rank 0 picked this port for this run, and told the others
             address = launcher.options.get("rdzv_endpoint", "")  # a restart can move MASTER_ADDR and its port
         if run_id != "none":
             return run_id, True
-    elif launcher.kind == "mpi" and (ours := environ.get("PMIX_NAMESPACE") or launcher.options.get("control_port")):
-        return ours, True
+    elif launcher.kind == "mpi" and (mpi_id := environ.get("PMIX_NAMESPACE") or launcher.options.get("control_port")):
+        return mpi_id, True
     return address, _host_of(address) not in (*LOOPBACK, "")
 
 
@@ -105,7 +101,7 @@ def _host_of(address: str) -> str:
 
 
 def _kubernetes_job(environ: Mapping[str, str], launcher: Launcher, multi_node: bool) -> str | None:
-    """The pod's name without its replica. On several nodes that is the first pod's, which all of them know."""
+    """A pod's name without its replica suffix. A job on several nodes uses its first pod, which all nodes know."""
     own = environ.get("HOSTNAME", "")
     if not multi_node:  # the pods of an indexed Job may be jobs of their own
         return own.partition(".")[0].removesuffix("-master-0") or None
@@ -119,5 +115,5 @@ def _kubernetes_job(environ: Mapping[str, str], launcher: Launcher, multi_node: 
     if service and re.fullmatch(rf"{re.escape(service)}-[a-z][a-z0-9-]*-\d+-0", pod):
         return service  # a JobSet's pods are SET-GROUP-JOB-INDEX.SET
     name = re.sub(r"-(master|worker|node|launcher)(-\d+){1,2}$|-0$", "", pod)
-    # Any other number is a machine's, under hostNetwork, and the next job there would get the same name.
+    # Any other trailing number means a machine's name (hostNetwork), which the next job there would get too.
     return None if name == pod and re.search(r"-\d+$", pod) else name

@@ -1,4 +1,4 @@
-"""What started this process, as far as its environment and its ancestors show."""
+"""Finds the launcher that started this process, from its environment and its ancestors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from train_exporter.system import procfs
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 MPI_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
-_OPTIONS = ("nnodes", "rdzv_backend", "rdzv_endpoint", "control_port")  # torchrun's, and one of MPICH's proxy
+_OPTIONS = ("nnodes", "rdzv_backend", "rdzv_endpoint", "control_port")  # the last is MPICH's, the rest torchrun's
 
 Kind = Literal["torchrun", "deepspeed", "mpi", "slurm", "other"]
 
@@ -32,12 +32,13 @@ class Launcher:
 
 
 def number(environ: Mapping[str, str], *names: str) -> int | None:
+    """The value of the first of these variables that holds a whole number."""
     values = (environ.get(name, "").strip() for name in names)
     return next((int(value) for value in values if value.isdecimal() and len(value) < 20), None)
 
 
 def in_slurm_step(environ: Mapping[str, str]) -> bool:
-    """A batch script has SLURM_PROCID too, but its commands are not that step's tasks."""
+    """Whether srun started several tasks. SLURM_PROCID cannot tell, since a batch script's commands have it too."""
     return "SLURM_JOB_ID" in environ and (number(environ, "SLURM_STEP_NUM_TASKS") or 0) > 1
 
 
@@ -45,13 +46,8 @@ def mpi_rank_variable(environ: Mapping[str, str]) -> str | None:
     return next((name for name in MPI_RANK if name in environ), None)
 
 
-def mpi_spans_nodes(environ: Mapping[str, str]) -> bool:
-    local_size = number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    return local_size is not None and (number(environ, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 0) > local_size
-
-
 def find_launcher(environ: Mapping[str, str]) -> Launcher:
-    """The innermost, when one launcher starts another."""
+    """When one launcher starts another, as srun may start torchrun, this returns the inner one."""
     if "TORCHELASTIC_RUN_ID" in environ:
         return _process("torchrun", _first_ancestor_without("TORCHELASTIC_RUN_ID"), environ)
     if "CROSS_RANK" in environ:
@@ -84,16 +80,18 @@ def _process(kind: Kind, pid: int, environ: Mapping[str, str]) -> Launcher:
 
 
 def _options(pid: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """From the launcher's command line, else from the PET_* variables that torchrun reads."""
+    """The launcher's options, from its command line or else from the PET_* variables that torchrun reads."""
     line, found = procfs.read_or_empty(f"/proc/{pid}/cmdline"), {}
     for name in _OPTIONS:
         given = re.search(rf"\0--{name.replace('_', '[-_]')}[=\0]([^\0]*)", line)
-        if value := given[1] if given else environ.get(f"PET_{name.upper()}"):
+        value = given[1] if given else environ.get(f"PET_{name.upper()}")
+        if value:
             found[name] = value
     return found
 
 
 def _first_ancestor_without(variable: str) -> int:
+    """A launcher sets `variable` for its ranks but not for itself, so it is the nearest ancestor that lacks it."""
     pid = os.getpid()
     for pid in procfs.ancestors(os.getpid()):
         if f"\0{variable}=" not in "\0" + procfs.read_or_empty(f"/proc/{pid}/environ"):

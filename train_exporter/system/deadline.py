@@ -1,4 +1,4 @@
-"""Calls that may never return: a read from a dead mount, a wedged process's memory, a hung driver."""
+"""Puts a deadline on calls that may never return, such as a read from a dead mount or from a stuck process."""
 
 from __future__ import annotations
 
@@ -12,30 +12,29 @@ _abandoned: dict[Hashable, threading.Thread] = {}
 
 
 def within(seconds: float, subject: Hashable, call: Callable[[], T]) -> T:
-    """The call's result or exception, or TimeoutError, in which case it is left behind on a daemon thread.
+    """Runs `call` on a daemon thread, and returns or raises what it does. After `seconds` it raises TimeoutError.
 
-    While a call left behind is still stuck, others on the same `subject` time out at once, so threads do not pile up.
+    While such a call is still stuck, later ones with the same `subject` time out at once, so threads do not pile up.
     """
     for key, earlier in list(_abandoned.items()):
         if not earlier.is_alive():
             _abandoned.pop(key, None)
     if subject in _abandoned:
         raise TimeoutError
-    results: list[T] = []
-    errors: list[Exception] = []
+    outcomes: list[T | Exception] = []
 
     def run() -> None:
         try:
-            results.append(call())
+            outcomes.append(call())
         except Exception as error:
-            errors.append(error)
+            outcomes.append(error)
 
     thread = threading.Thread(target=run, name="train-exporter-deadline", daemon=True)
     thread.start()
     thread.join(max(seconds, 0))
-    if results:
-        return results[0]
-    if errors:
-        raise errors[0]
-    _abandoned[subject] = thread
-    raise TimeoutError
+    if not outcomes:
+        _abandoned[subject] = thread
+        raise TimeoutError
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0]
+    return outcomes[0]

@@ -1,4 +1,4 @@
-"""A job may close its stdin, stdout or stderr, and the next file that anyone opens then takes that number."""
+"""Guards against a job that has closed stdin, stdout or stderr, whose number the next opened file then takes."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 
 def has_stderr() -> bool:
-    """Python opens files close-on-exec, while a stderr is inheritable, also once redirected with `dup2`."""
+    """Whether descriptor 2 is still a stderr, which is inheritable. A file that Python opened in its place is not."""
     try:
         return sys.__stderr__ is not None and not sys.__stderr__.closed and os.get_inheritable(2)
     except (OSError, ValueError):
@@ -16,7 +16,7 @@ def has_stderr() -> bool:
 
 @contextmanager
 def above_stdio() -> Iterator[None]:
-    """What is opened inside gets a number above 2, so that nothing the job prints can land in it."""
+    """Files opened in this context get descriptors above 2, so that the job's output cannot land in them."""
     with ExitStack() as placeholders:
         while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
             placeholders.callback(os.close, fd)

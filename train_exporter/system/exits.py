@@ -1,4 +1,4 @@
-"""Learns at once that a process has ended, and how, though it is not our child."""
+"""Tells that a process has ended, and how, although it is not our child and so we cannot wait for it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from contextlib import suppress
 from train_exporter.system import procfs
 
 _SYS_PIDFD_OPEN = 434
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 
 
 def open_pidfd(pid: int) -> int | None:
-    """Readable once the process has ended. None before Linux 5.3, or where seccomp denies it."""
+    """A descriptor that becomes readable when the process ends. Returns None before Linux 5.3, or if denied."""
     fd = int(ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0))  # os.pidfd_open is missing from Conda's Python
     return fd if fd >= 0 else None
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 
 def slug(text: str, longest: int = 48) -> str:
-    """Any text as a harmless part of a file name."""
+    """Turns any text into letters, digits and dashes that are safe in a file name."""
     return re.sub(r"[^A-Za-z0-9]+", "-", text)[:longest].strip("-") or "unnamed"
 
 
 def write_atomically(path: Path, data: bytes, mode: int) -> None:
-    """Readers see the old content or the new, and never a second file with the same suffix."""
+    """Readers see the old content or the new. The temporary file has another suffix, so their globs skip it."""
     temporary = path.with_name(f".{path.stem}.{os.urandom(4).hex()}.tmp")
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -37,12 +37,12 @@ def write_atomically(path: Path, data: bytes, mode: int) -> None:
 
 
 def read_regular(path: str | Path, most_bytes: int) -> bytes:
-    """Raises OSError, with the cause in `strerror`, rather than wait on a pipe or read without end."""
+    """Reads a file that the user named. A pipe, device or oversized file raises OSError, so the read cannot hang."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         mode = os.fstat(descriptor).st_mode
         if not stat.S_ISREG(mode):
-            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe" if stat.S_ISFIFO(mode) else "a device"
+            kind = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a pipe"}.get(stat.S_IFMT(mode), "a device")
             raise OSError(errno.EINVAL, f"it is {kind}, not a file")
         with open(descriptor, "rb", closefd=False) as file:
             data = file.read(most_bytes + 1)

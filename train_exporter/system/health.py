@@ -9,7 +9,7 @@ from train_exporter.system.terminal import printable
 
 
 class Health:
-    """Safe to use from any thread. `log` must never block."""
+    """Records which collectors work. Any thread may call it, so `log` must never block."""
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
+from train_exporter.system.health import Health
 
 _MOST_WAITING = 32
 _FIRST_RETRY_SECONDS = 0.5
@@ -17,16 +15,11 @@ _LAST_RETRY_SECONDS = 30.0
 
 
 class DeliveryError(Exception):
-    """A failure in words that are fit for the job's log."""
+    """A task's failure. Its text goes into the job's log, so it must hold no secret."""
 
     def __init__(self, problem: str, retry: bool = True) -> None:
         super().__init__(problem)
         self.retry = retry
-
-
-@dataclass
-class _Task:
-    deliver: Callable[[], None]
 
 
 class RetryQueue:
@@ -35,19 +28,19 @@ class RetryQueue:
     def __init__(self, collector: str, health: Health) -> None:
         self._collector, self._health = collector, health
         self._changed = threading.Condition()
-        self._tasks: dict[Hashable, _Task] = {}
+        self._tasks: dict[Hashable, Callable[[], None]] = {}
         self._running = False
         self._retry_at = 0.0
 
     def put(self, key: Hashable, deliver: Callable[[], None]) -> None:
         with self._changed:
-            self._tasks[key] = _Task(deliver)
+            self._tasks[key] = partial(deliver)  # a new object, so that the worker can tell if it was replaced
             if len(self._tasks) > _MOST_WAITING:
-                del self._tasks[list(self._tasks)[1]]  # the first is under way, and tells how the trouble began
+                del self._tasks[list(self._tasks)[1]]  # the oldest stays: it is running, and shows how trouble began
             self._start()
 
     def flush(self, seconds: float) -> bool:
-        """Tries again at once, and says whether nothing is left within `seconds`."""
+        """Retries at once, and returns whether every task was done within `seconds`."""
         with self._changed:
             self._retry_at = 0.0
             self._changed.notify_all()
@@ -80,9 +73,10 @@ class RetryQueue:
                 delay = _FIRST_RETRY_SECONDS if done else min(2 * delay, _LAST_RETRY_SECONDS)
                 self._changed.notify_all()
 
-    def _attempt(self, task: _Task) -> bool:
+    def _attempt(self, task: Callable[[], None]) -> bool:
+        """Runs the task, and returns False if it should be retried."""
         try:
-            task.deliver()
+            task()
         except DeliveryError as error:
             self._health.failed(self._collector, str(error))
             return not error.retry

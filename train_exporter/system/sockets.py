@@ -2,66 +2,57 @@
 
 from __future__ import annotations
 
-import array
 import json
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-RUN_VARIABLE = "_TRAIN_EXPORTER_RUN"  # the name on which `run` listens for ranks
+RUN_VARIABLE = "_TRAIN_EXPORTER_RUN"  # names the socket on which `train-exporter run` listens for ranks
+_TYPE = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
 
 
 def full_name(name: str) -> str:
     return f"train-exporter/{os.geteuid()}/{name}"
 
 
-def _new() -> socket.socket:
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    link.setblocking(False)
-    return link
-
-
 def listen(name: str) -> socket.socket:
     """Raises OSError if the name is taken, which is how one of several racing processes is elected."""
-    listener = _new()
-    try:
+    with _closed_on_error(socket.socket(socket.AF_UNIX, _TYPE)) as listener:
         listener.bind("\0" + full_name(name))
         listener.listen(1024)
-    except OSError:
-        listener.close()
-        raise
     return listener
 
 
 def connect(name: str) -> socket.socket:
-    link = _new()
-    try:
+    with _closed_on_error(socket.socket(socket.AF_UNIX, _TYPE)) as link:
         link.connect("\0" + full_name(name))
         peer_pid(link)
-    except OSError:
-        link.close()
-        raise
     return link
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
-    """None if the caller has left or is another user."""
-    try:
-        link, _ = listener.accept()
-    except OSError:
-        return None
-    try:
+    """The next connection, or None if its peer has already left or belongs to another user."""
+    with suppress(OSError), _closed_on_error(listener.accept()[0]) as link:
         peer_pid(link)
+        link.setblocking(False)
+        return link
+    return None
+
+
+@contextmanager
+def _closed_on_error(link: socket.socket) -> Iterator[socket.socket]:
+    try:
+        yield link
     except OSError:
         link.close()
-        return None
-    link.setblocking(False)
-    return link
+        raise
 
 
 def peer_pid(link: socket.socket) -> int:
+    """Raises PermissionError for another user's process, since any user can bind or reach an abstract socket."""
     pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     if uid != os.geteuid():
         raise PermissionError(f"the socket's other end belongs to user {uid}")
@@ -69,8 +60,9 @@ def peer_pid(link: socket.socket) -> int:
 
 
 def send(link: socket.socket, message: dict[str, Any], fds: Sequence[int] = ()) -> bool:
-    """Never blocks, and never raises SIGPIPE."""
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    """Returns whether the message was sent. It never blocks, and never causes a SIGPIPE, which could kill a rank."""
+    # socket.send_fds would drop MSG_NOSIGNAL: https://github.com/python/cpython/issues/128881
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
     try:
         link.sendmsg([json.dumps(message).encode()], rights, socket.MSG_NOSIGNAL)
     except OSError:
@@ -79,7 +71,7 @@ def send(link: socket.socket, message: dict[str, Any], fds: Sequence[int] = ()) 
 
 
 def receive(link: socket.socket) -> tuple[dict[str, Any] | None, list[int]]:
-    """The next message and its descriptors. The message is empty if none is waiting, and None once the link is dead."""
+    """The next message and its descriptors. The message is {} if none is waiting, and None once the peer has gone."""
     try:
         data, fds, _, _ = socket.recv_fds(link, 65536, 4)
     except BlockingIOError:
@@ -88,8 +80,7 @@ def receive(link: socket.socket) -> tuple[dict[str, Any] | None, list[int]]:
         return None, []
     for fd in fds:
         os.set_inheritable(fd, False)
-    try:
-        message = json.loads(data)
-    except ValueError:
-        return None, fds
-    return (message if isinstance(message, dict) else None), fds
+    with suppress(ValueError):
+        if isinstance(message := json.loads(data), dict):
+            return message, fds
+    return None, fds

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 
 class RequestError(Exception):
-    """Never quotes the URL's password, path or query."""
+    """A failed request. Its text never quotes the URL's password, path or query, so it is safe to log."""
 
     def __init__(self, problem: str, status: int | None = None) -> None:
         super().__init__(problem)
@@ -25,7 +25,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def request(url: str, body: bytes | None, content_type: str, seconds: float, most_bytes: int) -> bytes:
-    """POSTs `body`, or GETs. Honours the proxy variables, except for this machine."""
+    """POSTs `body`, or GETs if it is None. The proxy variables apply unless the URL names this machine."""
     try:
         parts = urlsplit(url)
         headers = {"User-Agent": "train-exporter"} | ({} if body is None else {"Content-Type": content_type})
@@ -42,9 +42,8 @@ def request(url: str, body: bytes | None, content_type: str, seconds: float, mos
         error.close()
         raise RequestError(f"it answered HTTP {error.code}", error.code) from None
     except OSError as error:
-        raise RequestError(
-            network_problem(error.reason if isinstance(error, urllib.error.URLError) else error)
-        ) from None
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        raise RequestError(network_problem(cause)) from None
     except (ValueError, http.client.InvalidURL):
         raise RequestError("the URL is not valid", 400) from None
     except http.client.HTTPException:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.jobs import BIN
 from train_exporter.cli.main import main
-from train_exporter.launch.packed_variables import OPEN_MPI_CARRIER
+from train_exporter.launch.packed_variables import OPEN_MPI_VARIABLE
 
 AWKWARD = "a b;c,d=e '\"$(touch ran) `touch ran` $HOME %n %h \\ * é\nnext line"
 SECRET = "authorization=Bearer hunter2"
@@ -86,7 +86,7 @@ def test_settings_reach_every_node_as_text_and_each_run_is_one_job(site, launche
 
     command_lines += (site.folder / "ssh-commands").read_text() + site.log
     assert "hunter2" not in command_lines
-    packed = next(filter(None, (rank["environ"].get(OPEN_MPI_CARRIER) for rank in ranks)), None)
+    packed = next(filter(None, (rank["environ"].get(OPEN_MPI_VARIABLE) for rank in ranks)), None)
     if launcher is deepspeed:
         assert "DeepSpeed puts OTEL_EXPORTER_OTLP_HEADERS on command lines" in site.log
     else:

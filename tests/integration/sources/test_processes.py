@@ -83,10 +83,10 @@ def test_busy_waiting_is_not_work(program, tmp_path, name):
 
 def test_a_spin_in_user_space_beside_cuda_is_told_from_python_code():
     """From counters, since a real spin keeps its core only on a quiet machine."""
-    spin = Counters(seconds=4, cpu_seconds=4, user_seconds=4, turns=3)
+    spin = Counters(seconds=4, cpu_seconds=4, user_seconds=4, time_slices=3)
     assert not is_working(spin, uses_cuda=True)
     assert is_working(spin, uses_cuda=False)
-    for sign_of_life in ({"sleeps": 2}, {"turns": 20}, {"faults": 5}):
+    for sign_of_life in ({"sleeps": 2}, {"time_slices": 20}, {"faults": 5}):
         assert is_working(spin._replace(**sign_of_life), uses_cuda=True)
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from train_exporter.launch.forwarding import with_forwarding
-from train_exporter.launch.packed_variables import DEEPSPEED_CARRIER, OPEN_MPI_CARRIER, pack
+from train_exporter.launch.packed_variables import DEEPSPEED_VARIABLE, OPEN_MPI_VARIABLE, pack
 
 SECRET = "authorization=Bearer hunter2"
 
@@ -24,28 +24,28 @@ def started_with(environ):
 
 
 @settings(derandomize=True, max_examples=15, deadline=None)
-@given(st.sampled_from([DEEPSPEED_CARRIER, OPEN_MPI_CARRIER]), st.binary().map(lambda raw: raw.replace(b"\0", b"")))
-def test_any_value_arrives_unchanged_and_other_variables_stay_behind(carrier, raw):
+@given(st.sampled_from([DEEPSPEED_VARIABLE, OPEN_MPI_VARIABLE]), st.binary().map(lambda raw: raw.replace(b"\0", b"")))
+def test_any_value_arrives_unchanged_and_other_variables_stay_behind(packed_name, raw):
     ours = {"TRAIN_EXPORTER": "1", "OTEL_SERVICE_NAME": os.fsdecode(raw)}
-    parcel = with_forwarding(["train.sh"], ours | {"HF_TOKEN": "private"})[carrier]
-    assert parcel.replace("-", "").replace("_", "").isalnum()
-    environ, on, _ = started_with({carrier: parcel})
+    packed = with_forwarding(["train.sh"], ours | {"HF_TOKEN": "private"})[packed_name]
+    assert packed.replace("-", "").replace("_", "").isalnum()
+    environ, on, _ = started_with({packed_name: packed})
     assert on
     assert ours.items() <= environ.items()
-    assert not {"HF_TOKEN", carrier} & environ.keys()
+    assert not {"HF_TOKEN", packed_name} & environ.keys()
 
 
 def test_a_script_can_still_turn_the_exporter_off_or_unset_a_setting():
     environ = with_forwarding(["train.sh"], {"TRAIN_EXPORTER": "1", "OTEL_A": "1", "_TRAIN_EXPORTER_RUN": "run/1"})
-    assert not started_with({OPEN_MPI_CARRIER: environ[OPEN_MPI_CARRIER], "TRAIN_EXPORTER": "0"})[1]
+    assert not started_with({OPEN_MPI_VARIABLE: environ[OPEN_MPI_VARIABLE], "TRAIN_EXPORTER": "0"})[1]
     del environ["TRAIN_EXPORTER"], environ["OTEL_A"]
     seen, on, _ = started_with(environ)
     assert not on
     assert "OTEL_A" not in seen
 
 
-def test_a_damaged_parcel_is_named_and_python_starts():
-    _, on, errors = started_with({DEEPSPEED_CARRIER: pack({"TRAIN_EXPORTER": "1"}) + "é!"})
+def test_a_damaged_variable_is_named_and_python_starts():
+    _, on, errors = started_with({DEEPSPEED_VARIABLE: pack({"TRAIN_EXPORTER": "1"}) + "é!"})
     assert not on
     assert "PYTHON_TRAIN_EXPORTER is not as `train-exporter run` set it" in errors
 

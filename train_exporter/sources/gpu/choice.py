@@ -1,4 +1,4 @@
-"""Which GPU a rank uses, worked out without creating a CUDA context. In doubt, none."""
+"""Works out which GPU a rank uses without creating a CUDA context. When in doubt, it names no GPU."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class GpuChoice:
-    uuid: str | None = None  # once torch has chosen; with or without "GPU-"
+    """What a rank has told us about its GPU."""
+
+    uuid: str | None = None  # known once torch has chosen a device; it may lack the prefix "GPU-"
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES: None is unset, and "" hides every GPU
     device_order: str | None = None  # CUDA_DEVICE_ORDER
     local_rank: int | None = None
@@ -20,7 +22,7 @@ class GpuChoice:
 
 @dataclass(frozen=True, slots=True)
 class Installed:
-    """A GPU at its place in NVML's order, which is the PCI bus's."""
+    """One of the node's GPUs. Lists of these are in NVML's order, which is that of the PCI bus."""
 
     uuid: str | None  # None if it cannot be read
     name: str = ""
@@ -28,7 +30,7 @@ class Installed:
 
 
 def chosen_uuid(choice: GpuChoice, installed: Sequence[Installed]) -> str | None:
-    """The UUID of one of `installed`, or one that starts with "MIG-" and may name a part of one."""
+    """The UUID of the rank's GPU, or None. A UUID that starts with "MIG-" may name a partition of a GPU."""
     if choice.uuid:
         bare = choice.uuid.lower().removeprefix("gpu-").removeprefix("mig-")
         return next((gpu.uuid for gpu in installed if gpu.uuid == f"GPU-{bare}"), f"MIG-{bare}")
@@ -42,7 +44,7 @@ def chosen_uuid(choice: GpuChoice, installed: Sequence[Installed]) -> str | None
 
 def _visible(choice: GpuChoice, installed: Sequence[Installed]) -> list[str | None]:
     """CUDA's devices in its order, with None for each that cannot be identified."""
-    # By default CUDA puts the fastest first. It also skips a GPU that it cannot open, and counts MIG instances.
+    # CUDA's order can differ from NVML's: it puts the fastest GPU first, skips unreadable ones and counts MIG parts.
     same_order = all(gpu.uuid and not gpu.partitioned for gpu in installed) and (
         choice.device_order == "PCI_BUS_ID" or len({gpu.name for gpu in installed}) == 1
     )
@@ -61,7 +63,7 @@ def _visible(choice: GpuChoice, installed: Sequence[Installed]) -> list[str | No
         elif entry.startswith("MIG-") and not prefix.startswith("GPU-"):
             visible.append(entry)
         elif prefix.startswith("GPU-") and not all(gpu.uuid for gpu in installed):
-            visible.append(None)  # perhaps the one that we cannot read
+            visible.append(None)  # the entry may name a GPU whose UUID we cannot read
         else:
             break  # CUDA ignores an invalid entry and all after it
     # CUDA refuses a list that names a device twice. Instances of one GPU are different devices.

@@ -13,7 +13,7 @@ from pathlib import Path
 from train_exporter.system.procfs import read_or_empty
 
 MOST_PHRASES = 4
-# The most telling first, since a port's phrase names only one.
+# A port's phrase names only the first of these counters that is above zero, so the most telling come first.
 _ERROR_COUNTERS = {
     "link_downed": "has gone down {count} time{s}",
     "link_error_recovery": "has recovered from {count} link error{s}",
@@ -25,13 +25,11 @@ _ERROR_COUNTERS = {
 
 
 def link_faults(root: str = "/sys/class") -> tuple[str, ...] | None:
-    """A phrase for each troubled port, worst first. Empty if all look well, None if there is no port to read."""
-    readable = False
+    """A phrase for each troubled port, worst first. The result is None if the node has no port that can be read."""
+    ports = map(Path, glob.glob(f"{glob.escape(root)}/infiniband/*/ports/*"))
+    states = {port: _state(port / "state") for port in ports}
     troubles = []
-    for path in glob.glob(f"{glob.escape(root)}/infiniband/*/ports/*"):
-        port = Path(path)
-        state = _state(port / "state")
-        readable = readable or bool(state)
+    for port, state in states.items():
         if trouble := _trouble(port, state):
             order, words = trouble
             troubles.append((order, f"{port.parent.parent.name} port {port.name} {words}"))
@@ -39,11 +37,11 @@ def link_faults(root: str = "/sys/class") -> tuple[str, ...] | None:
     if len(phrases) > MOST_PHRASES:
         shown = MOST_PHRASES - 1
         phrases[shown:] = [f"{len(phrases) - shown} more ports are not active or have had errors"]
-    return tuple(phrases) if readable or phrases else None
+    return tuple(phrases) if any(states.values()) or phrases else None
 
 
 def _trouble(port: Path, state: str) -> tuple[int, str] | None:
-    """Where the port belongs in the list, and what is wrong with it."""
+    """The port's sort order (the worst is 0) and what is wrong with it, or None if it looks well."""
     errors = _errors(port)
     if state in ("", "ACTIVE"):
         return (2, errors) if errors else None

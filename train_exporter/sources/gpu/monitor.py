@@ -11,18 +11,16 @@ from train_exporter.model.snapshot import Gpu
 from train_exporter.sources.gpu.choice import GpuChoice, chosen_uuid
 from train_exporter.system.health import Health
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import pynvml, which is slow and so is left to the NVML thread
     from train_exporter.sources.gpu.nvml import Device
     from train_exporter.sources.gpu.watch import GpuWatch
-
-__all__ = ["GpuChoice", "GpuMonitor"]
 
 COLLECTOR = "nvml"
 RETRY_PERIODS = 30
 
 
 class GpuMonitor:
-    """No method blocks. A machine without GPUs leaves no trace in `health`."""
+    """Gives the latest sample of each rank's GPU. No method blocks. Without GPUs, nothing is reported to `health`."""
 
     def __init__(self, health: Health, period_seconds: float = 1.0, hung_after_seconds: float = 15.0) -> None:
         self._health = health
@@ -42,12 +40,12 @@ class GpuMonitor:
             self._thread.start()
 
     def stop(self) -> None:
-        """Joins nothing and leaves NVML open: a thread may be inside it for ever."""
+        """Asks the threads to end. It neither waits for them nor closes NVML, since one may be stuck in a call."""
         self._stopped.set()
         self._requests.put(None)
 
     def for_rank(self, choice: GpuChoice) -> Gpu | None:
-        """The latest sample. None without a GPU, if it is unclear which one, and briefly after first being asked."""
+        """The latest sample, or None if the rank has no GPU, its GPU is unclear, or the first sample is not ready."""
         if choice.hides_all:
             return None
         if choice not in self._answers:
@@ -60,9 +58,9 @@ class GpuMonitor:
         return watch.latest(any(other.failed for other in list(self._watches.values()) if other is not watch))
 
     def _report_health(self) -> None:
-        """On the caller's thread, since a thread that hangs cannot say so."""
-        problem = self._open_problem
-        if (since := self._busy_since) is not None and time.monotonic() - since > self._hung_after_seconds:
+        """Runs on the caller's thread, because an NVML thread that hangs cannot report its own trouble."""
+        problem, since = self._open_problem, self._busy_since
+        if since is not None and time.monotonic() - since > self._hung_after_seconds:
             problem = "NVML does not answer, so there are no GPU metrics"
         for uuid, watch in list(self._watches.items()):
             if watch.age_seconds > self._hung_after_seconds:
@@ -70,7 +68,7 @@ class GpuMonitor:
             elif trouble := watch.problem:
                 problem = problem or f"NVML failed for {uuid} ({trouble})"
         if problem and not self._failing:
-            # No promise that training is unharmed: NVML often fails because a GPU or its driver has.
+            # Unlike other failures, this one does not say that training is unaffected: the GPU itself may have failed.
             self._health.failed(COLLECTOR, f"{problem}; check `nvidia-smi`")
         elif not problem and (self._watches or self._failing):
             self._health.worked(COLLECTOR)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
 from train_exporter.sources.gpu.choice import Installed
 
-# Written out, since bindings differ in which of these they name.
+# The values are written out, since releases of pynvml differ in which of them they name.
 THROTTLE_BITS = {
     "gpu_idle": 0x1,
     "applications_clocks": 0x2,
@@ -29,6 +30,7 @@ _UNSIGNED_64_BIT_TYPES = (2, 3)
 _INTEGER_MEMBERS = {1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "uiVal"}  # of a field's value, by its type
 
 _NO_GPU = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_NO_EVENT = (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_GPU_IS_LOST)
 _NOT_OFFERED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -43,32 +45,27 @@ class GpuLost(Exception):
 
 
 def open_devices() -> list[Device]:
-    """In NVML's order. Empty on a machine without the driver."""
+    """The node's GPUs in NVML's order, or none on a machine without the NVIDIA driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         if error.value in _NO_GPU:
             return []
         raise
-    throttle_fields = _throttle_fields(_driver_version())
+    throttle_fields = _throttle_fields()
     return [Device(index, throttle_fields) for index in range(pynvml.nvmlDeviceGetCount())]
 
 
-def _driver_version() -> tuple[int, ...]:
-    """(580, 82) for NVML 13.580.82.07, or () if unknown. The loaded library decides what a field id means."""
-    try:
-        return tuple(int(part) for part in _text(pynvml.nvmlSystemGetNVMLVersion()).split(".")[1:3])
-    except (pynvml.NVMLError, ValueError):
-        return ()
-
-
-def _throttle_fields(driver: tuple[int, ...]) -> dict[str, int]:
+def _throttle_fields() -> dict[str, int]:
     """The ids of the fields that count nanoseconds throttled, by reason.
 
     NVIDIA moved three of them from 251-253 to 269-271, and in each layout the other ids are power smoothing settings.
     The bounds are those of the nvidia-ml-py releases 12.575.51, 13.580.65 and 13.580.82. Older drivers lack these
     counters, and for a driver between the two layouts we read neither.
     """
+    driver: tuple[int, ...] = ()  # (580, 82) for NVML 13.580.82.07; the loaded library decides what an id means
+    with suppress(pynvml.NVMLError, ValueError):
+        driver = tuple(int(part) for part in _text(pynvml.nvmlSystemGetNVMLVersion()).split(".")[1:3])
     fields = {"sw_power_cap": 74, "sync_boost": 76}
     if driver >= (580, 82):
         fields |= {"sw_thermal": 269, "hw_thermal": 270, "hw_power_brake": 271}
@@ -86,15 +83,15 @@ def parent_uuid(mig_uuid: str) -> str | None:
 
 
 class Device:
-    """A value that cannot be had is None or left out. `problem` keeps the latest error that was not to be expected."""
+    """Reads one GPU. A value that NVML does not give is None or left out. `problem` is the latest unexpected error."""
 
     def __init__(self, index: int, throttle_fields: dict[str, int]) -> None:
         self.index = index
-        self.needs_reset = False  # true for good once any call has answered "reset required"
+        self.needs_reset = False  # stays true once any call has answered "reset required"
         self._throttle_fields = throttle_fields
         self.problem: str | None = None
         try:
-            # Looked up once: a look-up can fail later because any other GPU is lost.
+            # The handle is kept, since a later look-up can fail when any other GPU of the node is lost.
             self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid, name = _text(pynvml.nvmlDeviceGetUUID(self._handle)), _text(self._get("Name") or "")
             self.identity = Installed(uuid, name, partitioned=bool((self._get("MigMode") or [0])[0]))
@@ -135,13 +132,15 @@ class Device:
 
     def throttle_reasons(self) -> tuple[str, ...] | None:
         mask = self._get("CurrentClocksEventReasons")
-        if mask is None and (mask := self._get("CurrentClocksThrottleReasons")) is None:
+        if mask is None:
+            mask = self._get("CurrentClocksThrottleReasons")  # the same call, under its name in older drivers
+        if mask is None:
             return None
         named = tuple(reason for reason, bit in THROTTLE_BITS.items() if mask & bit)
         return (*named, "unknown") if mask & ~sum(THROTTLE_BITS.values()) else named
 
     def throttle_counters(self) -> dict[str, float]:
-        """Seconds by reason, from a start of the driver's choosing."""
+        """The driver's counters of seconds throttled, by reason. Only their growth means anything."""
         fields = self._fields(list(self._throttle_fields.values()))
         return {
             reason: fields[number].value.ullVal / 1e9
@@ -150,14 +149,14 @@ class Device:
         }
 
     def recovery_action(self) -> int | None:
-        """What the driver wants done to the GPU, as an NVML_GPU_RECOVERY_ACTION number. None if it cannot say."""
+        """What the driver wants done to the GPU, as an NVML_GPU_RECOVERY_ACTION number, or None if unknown."""
         field = self._fields([_RECOVERY_ACTION_FIELD]).get(_RECOVERY_ACTION_FIELD)
         if field is None or field.valueType not in _INTEGER_MEMBERS:
             return None
         return int(getattr(field.value, _INTEGER_MEMBERS[field.valueType]))
 
     def subscribe_to_xids(self) -> Callable[[float], int | None] | None:
-        """A function that waits so many seconds for the next Xid, or None where the driver reports none."""
+        """Returns a function that waits for the driver's next error number (Xid), or None if that is unsupported."""
         events = pynvml.nvmlEventSetCreate()
         try:
             pynvml.nvmlDeviceRegisterEvents(self._handle, _XID_EVENTS, events)
@@ -171,9 +170,7 @@ class Device:
             try:
                 event = pynvml.nvmlEventSetWait_v2(events, int(seconds * 1000))
             except pynvml.NVMLError as error:
-                if self._note_reset(error.value):
-                    return None
-                if error.value in (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_GPU_IS_LOST):
+                if self._note_reset(error.value) or error.value in _NO_EVENT:
                     return None
                 raise
             return int(event.eventData) if event.eventType == _XID_EVENTS else None
@@ -196,7 +193,7 @@ class Device:
 
     def _get(self, what: str, *arguments: object) -> Any:
         function = getattr(pynvml, f"nvmlDeviceGet{what}", None)
-        if function is None or None in arguments:  # the binding is older than this call
+        if function is None or None in arguments:  # this pynvml is too old to have the call or its argument
             return None
         try:
             return function(self._handle, *arguments)

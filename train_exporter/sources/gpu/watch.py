@@ -39,7 +39,7 @@ FATAL_XIDS = {
     156: "resource retired",
     158: "fatal timeout",
 }
-# These are fatal or harmless by details that only the kernel log has, so the driver's recovery action decides.
+# Only the kernel log says whether an NVLink Xid is fatal, so the driver's recovery action decides instead.
 NVLINK_XIDS = (74, *range(144, 151))
 NVLINK_XID_EXPLAINS_SECONDS = 60
 
@@ -53,12 +53,12 @@ RECOVERY_ACTIONS = {
     BUS_RESET: "a bus reset",
     SYSTEM_REBOOT: "a system reboot",
 }
-SAMPLES_PER_CONDITION = 10
+SAMPLES_PER_CONDITION = 10  # error counts and limits seldom change, so they are read less often
 MOST_XID_KINDS = 32
 
 
 class ThrottleClock:
-    """Seconds throttled by reason: by the driver's counter, which misses nothing, else by adding up samples."""
+    """Adds up the seconds throttled by reason: from the driver's counter where it works, else from our samples."""
 
     def __init__(self) -> None:
         self._last: dict[str, float] = {}
@@ -69,7 +69,7 @@ class ThrottleClock:
     def advance(self, elapsed: float, active: tuple[str, ...] | None, counters: Mapping[str, float]) -> None:
         seconds = dict.fromkeys((*THROTTLE_BITS, *active) if active is not None else (), 0.0) | self.seconds
         for reason, value in counters.items():
-            growth = max(value - self._last.get(reason, value), 0.0)  # it restarts when the driver does
+            growth = max(value - self._last.get(reason, value), 0.0)  # a counter restarts with the driver
             self._last[reason] = value
             self._counted[reason] = counted = self._counted.get(reason, 0.0) + growth
             seconds[reason] = max(seconds.get(reason, 0.0), counted)
@@ -82,13 +82,13 @@ class ThrottleClock:
 
 
 class Recovery:
-    """What the driver wants done to a GPU, and whether that wish alone shows a fault."""
+    """Follows the recovery action that the driver asks for, and decides whether the GPU or the node has failed."""
 
     def __init__(self) -> None:
         self._action: int | None = None
         self._is_new = False  # the action has changed since the first reading, so it is not from before the job
         self.request: str | None = None  # the latest action, in words
-        self.cause: str | None = None  # the NVLink error that led to it
+        self.cause: str | None = None  # the NVLink error that led to the action
         self.gpu_failed = False
         self.node_failed = False
 
@@ -125,10 +125,10 @@ class GpuWatch:
         self._memory_fault: str | None = None
         self._xids: dict[str, int] = {}
         self._xid_fault: str | None = None
-        self._nvlink_xid: tuple[int | None, float] = (None, 0.0)  # the latest, and when it came
+        self._nvlink_xid: tuple[int | None, float] = (None, 0.0)  # the latest NVLink Xid, and when it came
         self._xid_arrived = threading.Event()
         self._recovery = Recovery()
-        self._condition_due = 0  # in samples
+        self._condition_due = 0  # how many samples are left until `Device.condition` is read again
         self._sample_problem: str | None = None
         self._xid_problem: str | None = None
         for job in (self._keep_sampling, self._keep_listening):
@@ -195,7 +195,7 @@ class GpuWatch:
     def _take_sample(self) -> None:
         try:
             reasons = self._device.throttle_reasons()
-            # What held during a gap in the samples is unknown.
+            # Nothing is known about a long gap between samples, so the gap is not counted as throttled.
             elapsed = min(self.age_seconds, self._period_seconds + 1)
             self._throttled.advance(elapsed, reasons, self._device.throttle_counters())
             now: dict[str, Any] = self._device.load() | {"throttle_reasons": reasons}
@@ -211,15 +211,15 @@ class GpuWatch:
         self._sample = (gpu, time.monotonic())
 
     def _check_memory(self) -> None:
-        """Errors from before the job show in the counts, but must not be blamed for what happens to it."""
+        """Only errors that are new since the first sample make a fault, since the counts include earlier jobs."""
         for fault, count in (
             ("uncorrectable ECC error", self._condition["ecc_errors"].get("uncorrected")),
             ("memory row remapping failed", self._condition["remapped_rows"].get("failed")),
         ):
             if count is not None:
-                if count > self._lowest_counts.get(fault, count):
+                lowest = self._lowest_counts[fault] = min(count, self._lowest_counts.get(fault, count))
+                if count > lowest:
                     self._memory_fault = self._memory_fault or fault
-                self._lowest_counts[fault] = min(count, self._lowest_counts.get(fault, count))
 
     def _keep_listening(self) -> None:
         wait = None
@@ -227,7 +227,8 @@ class GpuWatch:
             began = time.monotonic()
             xid = None
             try:
-                if wait is None and (wait := self._device.subscribe_to_xids()) is None:
+                wait = wait or self._device.subscribe_to_xids()
+                if wait is None:
                     return
                 xid = wait(self._period_seconds)
                 self._xid_problem = None
@@ -235,7 +236,7 @@ class GpuWatch:
                 self._xid_problem = f"waiting for Xid events: {error}"
             if xid is not None:
                 self._record(xid)
-            # Neither a wait that fails at once nor a storm of events may cost a core.
+            # Without this pause, a wait that fails at once or a storm of events would use a whole core.
             self._stopped.wait(0.002 if xid is not None else self._period_seconds - (time.monotonic() - began))
 
     def _record(self, xid: int) -> None:

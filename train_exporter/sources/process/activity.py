@@ -8,37 +8,37 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-# Logs are slower than this, and come a line at a time.
+# Input and output count as work above both of these. Logging is slower, and comes a line at a time.
 REAL_BYTES_PER_SECOND = 100_000
 REAL_BYTES_PER_CALL = 1024
-# Polling and retrying take less of a core than this, or take it in shorter turns.
-LEAST_DUTY = 0.05
-LEAST_TURN_SECONDS = 0.0004
+# A loop that polls or retries uses a smaller share of a core than this, or uses it in shorter time slices.
+LEAST_CORE_SHARE = 0.05
+LEAST_SLICE_SECONDS = 0.0004
 # A loop around sched_yield, ioctl or a failing lock call spends more of its time than this in the kernel.
 MOST_SYSTEM_SHARE = 0.3
-FILLING_FAULTS_PER_SECOND = 500
+FILLING_FAULTS_PER_SECOND = 500  # this many page faults mean that a thread is filling memory
 LEAST_HEARTBEATS_PER_SECOND = 4  # a rank's housekeeping thread takes the GIL five times a second
 # Idle threads of gloo, NCCL and experiment trackers stay far below this.
 LEAST_HELPER_CORES = 0.25
 
 
 class Counters(NamedTuple):
-    """Totals at one moment, or their growth between two."""
+    """A process's counters at one moment, or their growth between two moments."""
 
     seconds: float
-    # The working thread.
+    # The thread that trains, or that loads data in a DataLoader worker.
     cpu_seconds: float = 0.0
     run_queue_seconds: float = 0.0
-    turns: float = 0  # times it was put on a core
+    time_slices: float = 0  # how many times the scheduler put it on a core
     user_seconds: float = 0.0
     system_seconds: float = 0.0
     faults: float = 0
-    sleeps: float = 0  # counted only in a process that uses CUDA
+    sleeps: float = 0  # voluntary context switches, counted only in a process that uses CUDA
     # The other threads.
     others_user_seconds: float = 0.0
     others_system_seconds: float = 0.0
     others_faults: float = 0
-    # Processes that the working thread started, such as a pool or a compiler.
+    # Processes that the training thread started, such as a pool or a compiler.
     children_user_seconds: float = 0.0
     # The whole process.
     moved_bytes: float = 0
@@ -49,23 +49,20 @@ class Counters(NamedTuple):
 
 
 def is_working(growth: Counters, uses_cuda: bool) -> bool:
-    return _moves_bytes(growth) or _computes(growth, uses_cuda) or _helpers_compute(growth, uses_cuda)
-
-
-def _moves_bytes(growth: Counters) -> bool:
-    return growth.moved_bytes >= max(REAL_BYTES_PER_SECOND * growth.seconds, REAL_BYTES_PER_CALL * growth.io_calls)
+    enough_bytes = max(REAL_BYTES_PER_SECOND * growth.seconds, REAL_BYTES_PER_CALL * growth.io_calls)
+    return growth.moved_bytes >= enough_bytes or _computes(growth, uses_cuda) or _helpers_compute(growth, uses_cuda)
 
 
 def _computes(growth: Counters, uses_cuda: bool) -> bool:
     # Time spent waiting for a core is left out, or a crowded node would make work look like idling.
-    duty = growth.cpu_seconds / max(growth.seconds - growth.run_queue_seconds, growth.seconds / 100)
-    if duty < LEAST_DUTY or (duty < 0.5 and growth.cpu_seconds < LEAST_TURN_SECONDS * growth.turns):
+    share = growth.cpu_seconds / max(growth.seconds - growth.run_queue_seconds, growth.seconds / 100)
+    if share < LEAST_CORE_SHARE or (share < 0.5 and growth.cpu_seconds < LEAST_SLICE_SECONDS * growth.time_slices):
         return False
     if growth.faults >= FILLING_FAULTS_PER_SECOND * growth.seconds:
         return True  # filling memory is work, though the kernel does most of it
-    # CUDA can also spin without entering the kernel, having released the GIL. Python code differs in that it leaves
-    # its core for each of our heartbeats. On a crowded core both do, and the spin passes for work.
-    undisturbed = not growth.sleeps and growth.turns < LEAST_HEARTBEATS_PER_SECOND * growth.seconds
+    # A thread that waits for CUDA can spin in user space with the GIL released. Python code differs in that it leaves
+    # its core whenever our heartbeat takes the GIL. On a crowded core both leave it, and the spin passes for work.
+    undisturbed = not growth.sleeps and growth.time_slices < LEAST_HEARTBEATS_PER_SECOND * growth.seconds
     if uses_cuda and undisturbed and not growth.faults:
         return False
     return _mostly_user(growth.user_seconds, growth.system_seconds)
@@ -77,9 +74,8 @@ def _helpers_compute(growth: Counters, uses_cuda: bool) -> bool:
         return True
     if uses_cuda and growth.others_faults < growth.seconds:
         return False  # NCCL's proxy and autograd's device threads spin for as long as they wait
-    return growth.others_user_seconds >= enough and _mostly_user(
-        growth.others_user_seconds, growth.others_system_seconds
-    )
+    user_seconds = growth.others_user_seconds
+    return user_seconds >= enough and _mostly_user(user_seconds, growth.others_system_seconds)
 
 
 def _mostly_user(user_seconds: float, system_seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""Memory, /dev/shm, OOM kills and CPU quota as the job feels them: within its cgroup, v1 or v2.
+"""Reads the memory, /dev/shm, OOM kills and CPU quota that apply to the job, from its cgroup (v1 or v2).
 
 Limits are often set above the job's own cgroup (a pod, a Slurm job), so every ancestor is read and the tightest wins.
 """
@@ -6,17 +6,21 @@ Limits are often set above the job's own cgroup (a pod, a Slurm job), so every a
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from train_exporter.model.snapshot import Node
 from train_exporter.system.procfs import read_or_empty
+
+# For cgroup v2 and v1: the file of the limit, the file of the usage, and the prefix of the keys in memory.stat.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 class NodeReader:
     """Reads the cgroup of the calling process, which the watcher shares with the rank that started it."""
 
     def __init__(self, host: str, proc: str | Path = "/proc", root: str | Path = "/", shm: str | Path = "/dev/shm"):
-        """`root` is what the mount points in `proc`/self/mountinfo are relative to."""
+        """The mount points listed in `proc`/self/mountinfo are looked up under `root`."""
         self._host = host
         self._proc = Path(proc)
         self._shm = shm
@@ -26,47 +30,42 @@ class NodeReader:
     def read(self) -> Node:
         available, total = self._memory_bytes()
         quota_cores, throttled_seconds = self._quota()
-        try:
+        shm_free = shm_total = None
+        with suppress(OSError):
             shm = os.statvfs(self._shm)
-        except OSError:
-            shm = None
+            if shm.f_blocks:  # a tmpfs without a size limit reports no blocks at all
+                shm_free, shm_total = shm.f_bavail * shm.f_frsize, shm.f_blocks * shm.f_frsize
         return Node(
             self._host,
             cores=os.cpu_count(),
             memory_available_bytes=available,
             memory_total_bytes=total,
-            # A tmpfs without a size limit reports no blocks at all.
-            shm_free_bytes=shm.f_bavail * shm.f_frsize if shm and shm.f_blocks else None,
-            shm_total_bytes=shm.f_blocks * shm.f_frsize if shm and shm.f_blocks else None,
+            shm_free_bytes=shm_free,
+            shm_total_bytes=shm_total,
             oom_kills=self.oom_kills(),
             quota_cores=quota_cores,
             quota_throttled_seconds=throttled_seconds,
         )
 
     def oom_kills(self) -> int | None:
-        """In the job's cgroup where that is counted, else on the whole machine."""
-        for folder in self._memory:
-            for name in ("memory.events", "memory.oom_control"):
-                if (kills := _entry(f"{folder}/{name}", "oom_kill")) is not None:
-                    return kills
-        return _entry(f"{self._proc}/vmstat", "oom_kill")
+        """How many processes the kernel has killed for memory: in the job's cgroup if known, else on the machine."""
+        files = [f"{folder}/{name}" for folder in self._memory for name in ("memory.events", "memory.oom_control")]
+        counts = (_value(read_or_empty(file), "oom_kill") for file in (*files, f"{self._proc}/vmstat"))
+        return next((count for count in counts if count is not None), None)
 
     def _memory_bytes(self) -> tuple[int | None, int | None]:
         meminfo = read_or_empty(f"{self._proc}/meminfo")
-        machine = _value(meminfo, "MemTotal:")
+        machine, free = _value(meminfo, "MemTotal:"), _value(meminfo, "MemAvailable:")
         totals = [] if machine is None else [machine * 1024]
-        available = [] if (free := _value(meminfo, "MemAvailable:")) is None else [free * 1024]
+        available = [] if free is None else [free * 1024]
         for folder in self._memory:
-            for limit_file, usage_file, prefix in (
-                ("memory.max", "memory.current", ""),
-                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-            ):
+            for limit_file, usage_file, prefix in _MEMORY_FILES:
                 limit = _number(f"{folder}/{limit_file}")
                 if limit is None or limit >= 1 << 60:  # v1 spells "no limit" as a huge number
                     continue
                 totals.append(limit)
                 if (used := _number(f"{folder}/{usage_file}")) is not None:
-                    # Page cache is charged to the cgroup, but is given up on demand.
+                    # The page cache is charged to the cgroup, but counts as available since it is given up on demand.
                     stat = read_or_empty(f"{folder}/memory.stat")
                     cache = sum(_value(stat, f"{prefix}{kind}_file") or 0 for kind in ("active", "inactive"))
                     available.append(min(max(limit - used + cache, 0), limit))
@@ -103,7 +102,7 @@ def _cgroup_folders(proc: Path, root: Path, controller: str) -> list[str]:
         mount, _, source = (part.split() for part in line.partition(" - "))
         if len(mount) < 5 or len(source) < 3:
             continue
-        if (source[0] == "cgroup" and controller in source[2].split(",")) if v1 else source[0] == "cgroup2":
+        if source[0] == ("cgroup" if v1 else "cgroup2") and (not v1 or controller in source[2].split(",")):
             # A container may be shown only its own part of the tree.
             own = PurePosixPath(path)
             below = own.relative_to(mount[3]).parts if own.is_relative_to(mount[3]) and ".." not in own.parts else ()
@@ -120,7 +119,3 @@ def _number(path: str) -> int | None:
 def _value(table: str, key: str) -> int | None:
     words = f"\n{table}".partition(f"\n{key} ")[2].split(None, 1)
     return int(words[0]) if words and words[0].isdecimal() else None
-
-
-def _entry(path: str, key: str) -> int | None:
-    return _value(read_or_empty(path), key)

@@ -1,7 +1,8 @@
 """Says what each thread of a stack dump is blocked on, from the kernel's view and the thread's innermost frame.
 
-The diagnosis takes a lock, pipe, socket, disk, file lock, child or terminal to mean that a rank is not waiting for a
-peer. To the kernel a Python lock and a wait for a collective are the same futex, so "lock" needs evidence.
+The diagnosis takes a wait on a lock, pipe, socket, disk, file lock, child or terminal to mean that the rank is not
+waiting for a peer, so a wrong answer can blame a victim. To the kernel a Python lock and a wait for a collective are
+the same futex, so we say "lock" only when the frame shows one.
 """
 
 from __future__ import annotations
@@ -25,18 +26,18 @@ _STANDARD = r"/python3\.\d+t?/"
 _LOCKING_MODULE = re.compile(_STANDARD + r"(threading\.py|queue\.py|multiprocessing/.*|concurrent/.*)$")
 _SOCKET_MODULE = re.compile(_STANDARD + r"(socket|ssl)\.py$")
 _SUBPROCESS_MODULE = re.compile(_STANDARD + r"subprocess\.py$")
-# These call whatever they were given, and are the innermost frame when that is native, such as `work.wait`.
+# These functions only run a callable. They are the innermost frame when it is native, as `work.wait` is.
 _RUNNERS = {"run", "worker", "mapstar", "starmapstar", "_process_worker", "_process_chunk", "<listcomp>", "__call__"}
-# From here torch's C++ waits for peers and devices, on sockets (the store, NCCL's bootstrap) and in sleeps too.
+# Below these files, torch's C++ waits for peers and devices, even on sockets (the store, NCCL's set-up) and in sleeps.
 _TORCH_WAITS = re.compile(r"/torch/(distributed/(?!checkpoint/)|autograd/|cuda/|futures/|nn/parallel/|_ops\.py)")
 _NATIVE_WAIT = re.compile(r"\.(wait|synchronize|item|cpu|tolist|backward)\(")
-# `with lock:` or `with self.locks[key], get_lock():`, but no other call, in the header or after it, that could wait.
+# Matches `with lock:` or `with self.locks[key], get_lock():`, unless the line has another call, which could be waiting.
 _CONTEXT = r"(?:[\w.\[\]'\"]+|[\w.]*(?i:lock|mutex)\w*\([^()]*\))(?:\s+as\s+\w+)?"
 _TAKES_LOCK = re.compile(rf"with\s+{_CONTEXT}(?:\s*,\s*{_CONTEXT})*\s*:[^(]*$|.*\.acquire\(")
 
 
 def annotate(pid: int, threads: Iterable[Thread], proc: str = "/proc") -> tuple[Thread, ...]:
-    """The threads with `blocked_on` filled in where it can be told. Blocks for a few seconds at worst."""
+    """Returns the threads with `blocked_on` filled in where it is known. This blocks for a few seconds at worst."""
     deadline = time.monotonic() + DEADLINE_SECONDS
     return tuple(
         replace(thread, blocked_on=_blocker(f"{proc}/{pid}", thread))
@@ -56,20 +57,21 @@ def _blocker(process: str, thread: Thread) -> Blocker | None:
         return None if wait == "socket" else wait
     frame = thread.frames[0]
     if wait is None and state.state == "S" and procfs.read(f"{task}/wchan").strip() in ("", "0"):
-        # The kernel tells only that it sleeps.
+        # The kernel says only that the thread sleeps, so the frame must decide.
         if _SOCKET_MODULE.search(frame.file):
             return "socket"
-        # multiprocessing also waits for pipes and children.
+        # A frame in multiprocessing may as well be waiting for a pipe or a child.
         return "lock" if "/multiprocessing/" not in frame.file and _at_lock(process, frame) else None
     if wait == "futex":
         return "lock" if _at_lock(process, frame) else "futex"
     if wait in ("poll", "sleep") and _SOCKET_MODULE.search(frame.file):
         return "socket"
     if wait == "sleep" and _SUBPROCESS_MODULE.search(frame.file):
-        return "child"  # a wait with a timeout polls
+        return "child"  # subprocess waits with a timeout by sleeping in a loop
     if wait in ("socket", "sleep") and _TORCH_WAITS.search(frame.file):
         return "poll"
-    if wait == "socket" and ".wait(" in _code(process, frame):  # not `print(loss.item())`, whose output may be one
+    # Only `.wait(` counts for a socket, since `print(loss.item())` may really be blocked on a stdout that is one.
+    if wait == "socket" and ".wait(" in _code(process, frame):
         return "poll"
     if wait == "sleep" and _NATIVE_WAIT.search(_code(process, frame)):
         return "poll"
@@ -100,6 +102,6 @@ def _code(process: str, frame: Frame) -> str:
 
 def _source(path: str) -> bytes:
     if not stat.S_ISREG(os.stat(path).st_mode):
-        return b""  # a script can come from a pipe or a terminal, whose bytes are not ours to take
+        return b""  # a script can come from a pipe or a terminal, and reading that would steal the job's input
     with open(path, "rb") as file:
         return file.read(MOST_SOURCE_BYTES)

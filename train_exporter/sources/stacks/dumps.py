@@ -1,28 +1,26 @@
 """Python stacks and short profiles of another process, taken by py-spy without its help and without pausing it.
 
-They hold function, file and line only: never variables, arguments or the environment. Both functions block, up to a
-deadline, so they belong on a worker thread.
+They hold function, file and line only: never variables, arguments or the environment. `dump` and `profile` block until
+a deadline, so call them on a worker thread.
 """
 
 from __future__ import annotations
 
 import json
 import math
-import os
 import platform
 import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from train_exporter.model.snapshot import Frame, Hotspot, Thread
 from train_exporter.sources.stacks import pyspy
 from train_exporter.sources.stacks.blockers import annotate
+from train_exporter.sources.stacks.kernel_waits import read_memory
 from train_exporter.system import procfs
-from train_exporter.system.deadline import within
 
 MOST_THREADS = 64
 INNER_FRAMES, OUTER_FRAMES = 96, 32
@@ -30,24 +28,23 @@ MOST_HOTSPOTS = 40
 ATTEMPTS = 6
 SAMPLES_PER_SECOND = 100
 
-_GONE = "the process has ended"
 # Where glibc keeps a thread's kernel id in the structure that a Python thread ident points to.
 _TID_OFFSET = {"x86_64": 0x2D0, "aarch64": 0xD0}.get(platform.machine())
 
 
 def dump(pid: int, seconds: float = 5.0, program: str | None = None) -> tuple[tuple[Thread, ...], str | None]:
-    """The threads, main one first, and why any are missing. `seconds` bounds all runs of py-spy together."""
+    """Returns the threads, the main one first, and the reason if any are missing. `seconds` covers all retries."""
     deadline = time.monotonic() + seconds
     traces: list[Any] = []
     missing = None
     for attempt in range(ATTEMPTS):
         if not _alive(pid):
-            return (), _GONE
+            return (), "the process has ended"
         try:
             found = json.loads(pyspy.run("dump", pid, ["--json"], deadline - time.monotonic(), program))
         except pyspy.SpyError as error:
             missing = str(error)
-            if error.lasting:
+            if error.permanent:
                 break
         except ValueError:
             missing = "py-spy's answer could not be read"
@@ -71,7 +68,7 @@ def profile(
 ) -> tuple[Hotspot, ...]:
     """Where the thread with this native id, by default the main one, spends its wall time; the largest share first.
 
-    Empty if it cannot be read. py-spy counts in whole seconds, and is given up on after twice as many and three more.
+    The result is empty if py-spy fails or overruns. py-spy counts in whole seconds, so `seconds` is rounded up.
     """
     duration = max(math.ceil(seconds), 1)
     options = ["--idle", "--format", "speedscope", "--rate", str(SAMPLES_PER_SECOND), "--duration", str(duration)]
@@ -80,7 +77,7 @@ def profile(
         try:
             recording = json.loads(pyspy.run("record", pid, options, deadline - time.monotonic(), program))
         except (pyspy.SpyError, ValueError) as error:
-            if getattr(error, "lasting", False) or not _alive(pid) or deadline - time.monotonic() < duration + 1:
+            if getattr(error, "permanent", False) or not _alive(pid) or deadline - time.monotonic() < duration + 1:
                 break
         else:
             return _hotspots(_samples_of(pid, thread or pid, recording["profiles"]), recording["shared"]["frames"])
@@ -112,23 +109,13 @@ def _threads(pid: int, traces: Sequence[Any]) -> list[Thread]:
 
 
 def _native_ids(pid: int, idents: Sequence[int]) -> dict[int, int]:
-    """By Python thread ident. An id is believed only if the process has such a thread."""
-    if not idents or (offset := _TID_OFFSET) is None:
+    """Maps Python's thread idents to the kernel's ids by reading glibc's memory. Ids of no real thread are dropped."""
+    if not idents or _TID_OFFSET is None:
         return {}
-
-    def read() -> dict[int, int]:
-        found = {}
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            for ident in idents:
-                with suppress(OSError, OverflowError):
-                    found[ident] = int.from_bytes(os.pread(memory.fileno(), 4, ident + offset), sys.byteorder)
-        return found
-
-    try:
-        living = set(procfs.thread_ids(pid))
-        return {ident: tid for ident, tid in within(1.0, ("memory", pid), read).items() if tid in living}
-    except OSError:
-        return {}
+    words = read_memory(f"/proc/{pid}", [ident + _TID_OFFSET for ident in idents], 4, seconds=1.0)
+    found = {address - _TID_OFFSET: int.from_bytes(word, sys.byteorder) for address, word in words.items()}
+    living = set(procfs.thread_ids(pid))
+    return {ident: native_id for ident, native_id in found.items() if native_id in living}
 
 
 def _frame(name: str, file: str | None, line: int | None) -> Frame:
@@ -137,7 +124,7 @@ def _frame(name: str, file: str | None, line: int | None) -> Frame:
 
 
 def _bounded(frames: list[Frame]) -> tuple[Frame, ...]:
-    """Cuts the middle out of a deep stack: the outer end tells whose thread it is."""
+    """Cuts the middle out of a deep stack: the outermost frames stay, since they tell who started the thread."""
     if len(frames) > INNER_FRAMES + OUTER_FRAMES:
         del frames[INNER_FRAMES:-OUTER_FRAMES]
     return tuple(frames)

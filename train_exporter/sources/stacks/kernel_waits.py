@@ -1,7 +1,7 @@
-"""What the kernel has one thread waiting for.
+"""Asks the kernel what one thread is waiting for.
 
-The system call and its descriptors tell most, but need the right to ptrace. The wait channel needs less (Yama allows
-it), and the thread's state needs nothing.
+The thread's system call and its descriptors tell most, but reading them needs the right to ptrace. The wait channel
+(`wchan`, the kernel function in which the thread sleeps) is readable even under Yama, and the thread's state always is.
 """
 
 from __future__ import annotations
@@ -12,41 +12,37 @@ import re
 import stat
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 
 from train_exporter.model.snapshot import Blocker
 from train_exporter.system import procfs
 from train_exporter.system.deadline import within
 
-# For each kind of call, its numbers on x86_64 and on aarch64.
-_CALLS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
-    # read, write, pread64, pwrite64, readv, writev, sendfile, preadv, pwritev
-    "transfer": ((0, 1, 17, 18, 19, 20, 40, 295, 296), (63, 64, 67, 68, 65, 66, 71, 69, 70)),
+# Each entry has a kind of system call, then its numbers on x86_64 and on aarch64. These name the wait by themselves.
+_EVIDENT_CALLS: tuple[tuple[Blocker, tuple[int, ...], tuple[int, ...]], ...] = (
     # connect, accept, sendto, recvfrom, sendmsg, recvmsg, accept4, recvmmsg, sendmmsg
-    "socket": ((42, 43, 44, 45, 46, 47, 288, 299, 307), (203, 202, 206, 207, 211, 212, 242, 243, 269)),
-    "open": ((2, 257, 437), (56, 437)),  # open, openat, openat2
-    "disk": ((26, 74, 75, 162, 277, 306), (227, 82, 83, 81, 84, 267)),  # msync and the rest of the sync family
-    "futex": ((202, 449, 455), (98, 449, 455)),  # futex, futex_waitv, futex_wait
-    "sleep": ((34, 35, 230), (101, 115)),  # pause, nanosleep, clock_nanosleep
-    "child": ((61, 247), (260, 95)),  # wait4, waitid
-    "flock": ((73,), (32,)),
-    "fcntl": ((72,), (25,)),
-    "poll": ((7, 271), (73,)),  # poll, ppoll
-    "select": ((23, 270), (72,)),  # select, pselect6
-    "epoll": ((232, 281, 441), (22, 441)),
-    "ioctl": ((16,), (29,)),
-}
+    ("socket", (42, 43, 44, 45, 46, 47, 288, 299, 307), (203, 202, 206, 207, 211, 212, 242, 243, 269)),
+    ("disk", (26, 74, 75, 162, 277, 306), (227, 82, 83, 81, 84, 267)),  # msync and the rest of the sync family
+    ("futex", (202, 449, 455), (98, 449, 455)),  # futex, futex_waitv, futex_wait
+    ("sleep", (34, 35, 230), (101, 115)),  # pause, nanosleep, clock_nanosleep
+    ("child", (61, 247), (260, 95)),  # wait4, waitid
+    ("file_lock", (73,), (32,)),  # flock
+    ("poll", (232, 281, 441), (22, 441)),  # the epoll_wait family
+)
+# What these calls wait for depends on their arguments.
+_OTHER_CALLS = (
+    # read, write, pread64, pwrite64, readv, writev, sendfile, preadv, pwritev
+    ("transfer", (0, 1, 17, 18, 19, 20, 40, 295, 296), (63, 64, 67, 68, 65, 66, 71, 69, 70)),
+    ("open", (2, 257, 437), (56, 437)),  # open, openat, openat2
+    ("fcntl", (72,), (25,)),
+    ("poll", (7, 271), (73,)),  # poll, ppoll
+    ("select", (23, 270), (72,)),  # select, pselect6
+    ("ioctl", (16,), (29,)),
+)
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
-_KINDS = {} if _COLUMN is None else {number: kind for kind, both in _CALLS.items() for number in both[_COLUMN]}
-_EVIDENT: dict[str, Blocker] = {
-    "socket": "socket",
-    "disk": "disk",
-    "futex": "futex",
-    "sleep": "sleep",
-    "child": "child",
-    "flock": "file_lock",
-    "epoll": "poll",
-}
-# By state, where there is no wait channel: opening a FIFO is interruptible, and waiting for storage is not.
+_EVIDENT = {} if _COLUMN is None else {number: kind for kind, *both in _EVIDENT_CALLS for number in both[_COLUMN]}
+_KINDS = {} if _COLUMN is None else {number: kind for kind, *both in _OTHER_CALLS for number in both[_COLUMN]}
+# Without a wait channel, the state tells what `open` waits for: a FIFO is interruptible, and storage is not.
 _OPENING: dict[str, Blocker] = {"S": "pipe", "D": "disk"}
 _WAITING_LOCK_COMMANDS = (7, 38)  # F_SETLKW, F_OFD_SETLKW
 _MOST_DESCRIPTORS = 64
@@ -70,15 +66,14 @@ _CHANNELS: tuple[tuple[str, Blocker], ...] = (
 
 
 def wait_of(task: str) -> Blocker | None:
-    """`task` is the thread's folder in /proc. None if the kernel does not tell, or the wait may be for a device."""
+    """What the thread with this folder in /proc waits for. None means unknown, or that it may be a device."""
     channel = procfs.read(f"{task}/wchan").strip()
     by_channel = next((blocker for pattern, blocker in _CHANNELS if re.search(pattern, channel)), None)
     call = procfs.read(f"{task}/syscall").split()
-    if len(call) < 7 or (kind := _KINDS.get(int(call[0]))) is None:
-        return by_channel
-    first, second = int(call[1], 16), int(call[2], 16)
-    if kind in _EVIDENT:
-        return _EVIDENT[kind]
+    number = int(call[0]) if len(call) >= 7 else -1
+    if number not in _KINDS:
+        return _EVIDENT.get(number, by_channel)
+    kind, first, second = _KINDS[number], int(call[1], 16), int(call[2], 16)
     if kind == "fcntl":
         return "file_lock" if second in _WAITING_LOCK_COMMANDS else by_channel
     if kind == "transfer":
@@ -91,28 +86,36 @@ def wait_of(task: str) -> Blocker | None:
     if (second if kind == "poll" else first) == 0:
         return "sleep"  # nothing to watch, which is how Python 3.10 sleeps
     kinds = {_kind_of(task, descriptor, None) for descriptor in _watched(task, kind, first, second)}
-    return (kinds.pop() or "poll") if len(kinds) == 1 and "disk" not in kinds else "poll"
+    only = kinds.pop() if len(kinds) == 1 else None
+    return "poll" if only is None or only == "disk" else only
 
 
-def _watched(task: str, kind: str, first: int, second: int) -> Sequence[int]:
-    """The descriptors of a poll or select. A Python socket with a timeout waits in one."""
-    if kind == "poll":
-        entries = _memory(task, first, 8 * second) if second <= _MOST_DESCRIPTORS else b""
+def _watched(task: str, kind: str, first: int, second: int) -> list[int]:
+    """The descriptors that a poll or select watches. A Python socket with a timeout waits in such a call."""
+    if kind == "poll" and second <= _MOST_DESCRIPTORS:  # poll(array, count)
+        entries = read_memory(task, [first], 8 * second, 0.5).get(first, b"")
         return [descriptor for descriptor, _ in struct.iter_unpack("ii", entries) if descriptor >= 0]
-    to_read = int.from_bytes(_memory(task, second, (first + 7) // 8), "little") if second and first <= 1024 else 0
-    return [descriptor for descriptor in range(min(first, 1024)) if to_read >> descriptor & 1]
+    if kind == "select" and second and first <= 1024:  # select(count, bits of the descriptors to read)
+        bits = int.from_bytes(read_memory(task, [second], (first + 7) // 8, 0.5).get(second, b""), "little")
+        return [descriptor for descriptor in range(first) if bits >> descriptor & 1]
+    return []
 
 
-def _memory(task: str, address: int, size: int) -> bytes:
-    def read() -> bytes:
-        with open(f"{task}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), size, address)
+def read_memory(folder: str, addresses: Sequence[int], size: int, seconds: float) -> dict[int, bytes]:
+    """`size` bytes at each readable address of the process or thread with this folder in /proc, within `seconds`."""
+
+    def read() -> dict[int, bytes]:
+        found = {}
+        with open(f"{folder}/mem", "rb", buffering=0) as memory:
+            for address in addresses:
+                with suppress(OSError, OverflowError):
+                    found[address] = os.pread(memory.fileno(), size, address)
+        return {address: data for address, data in found.items() if len(data) == size}
 
     try:
-        data = within(0.5, ("memory", os.path.dirname(task)), read)
-    except (OSError, OverflowError):
-        return b""
-    return data if len(data) == size else b""
+        return within(seconds, ("memory", folder.partition("/task/")[0]), read)
+    except OSError:
+        return {}
 
 
 def _kind_of(task: str, descriptor: int, by_channel: Blocker | None) -> Blocker | None:
@@ -129,6 +132,6 @@ def _kind_of(task: str, descriptor: int, by_channel: Blocker | None) -> Blocker 
             return by_channel
         return "pipe" if stat.S_ISFIFO(within(0.5, ("file", target), lambda: os.stat(link)).st_mode) else "disk"
     except TimeoutError:
-        return "disk"  # its file system does not answer us either
+        return "disk"  # the file system does not answer us either
     except OSError:
         return by_channel

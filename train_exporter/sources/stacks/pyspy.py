@@ -20,21 +20,21 @@ DENIED = "ptrace is denied, so py-spy cannot read the process (see `train-export
 class SpyError(Exception):
     """Says why there are no stacks."""
 
-    def __init__(self, reason: str, lasting: bool = True) -> None:
+    def __init__(self, reason: str, permanent: bool = True) -> None:
         super().__init__(reason)
-        self.lasting = lasting  # trying again at once is pointless
+        self.permanent = permanent  # whether trying again at once is pointless
 
 
 @cache
 def find() -> str | None:
-    """A job's PATH often lacks the environment that its interpreter comes from."""
+    """The path of py-spy. PATH is tried last, since a job's PATH often lacks its own virtual environment."""
     return next((path for path in _candidates() if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def _candidates() -> Iterator[str]:
     yield os.path.join(os.path.dirname(sys.executable), "py-spy")
     yield os.path.join(sysconfig.get_path("scripts"), "py-spy")
-    from importlib import metadata
+    from importlib import metadata  # slow to import, and seldom needed
 
     with suppress(metadata.PackageNotFoundError):
         for file in metadata.files("py-spy") or ():
@@ -45,9 +45,9 @@ def _candidates() -> Iterator[str]:
 
 
 def run(command: str, pid: int, options: Sequence[str], seconds: float, program: str | None = None) -> bytes:
-    """What `dump` prints or `record` writes. Returns or raises SpyError within `seconds` and a little."""
+    """The output of py-spy's `dump` or `record`. This returns or raises SpyError within `seconds` plus 0.5."""
     try:
-        # Killing a process in uninterruptible sleep does not end it: the thread left behind reaps it if it ever ends.
+        # subprocess's timeout is not enough: a py-spy in uninterruptible sleep survives the kill, and is waited for.
         return within(seconds + 0.5, ("py-spy", pid), lambda: _run(command, pid, options, seconds, program))
     except (TimeoutError, subprocess.TimeoutExpired):
         raise SpyError("py-spy did not answer in time; the process may be stuck in the kernel") from None
@@ -58,7 +58,7 @@ def run(command: str, pid: int, options: Sequence[str], seconds: float, program:
 def _run(command: str, pid: int, options: Sequence[str], seconds: float, program: str | None) -> bytes:
     if (program := program or find()) is None:
         raise SpyError("py-spy is not installed (pip install py-spy)")
-    with open(memfd(), "rb") as recording:  # needs no room in /tmp, and leaves nothing there
+    with open(memfd(), "rb") as recording:  # unlike a temporary file, it works when /tmp is full
         output = ["--output", f"/proc/self/fd/{recording.fileno()}"] if command == "record" else []
         done = subprocess.run(
             [program, command, "--pid", str(pid), "--nonblocking", "--full-filenames", *options, *output],
@@ -74,4 +74,4 @@ def _run(command: str, pid: int, options: Sequence[str], seconds: float, program
     if any(words in complaint.lower() for words in ("permission denied", "operation not permitted")):
         raise SpyError(DENIED)
     reason = complaint.partition("\n")[0].removeprefix("Error: ")[:200] or f"exit status {done.returncode}"
-    raise SpyError(f"py-spy failed: {reason}", lasting=False)
+    raise SpyError(f"py-spy failed: {reason}", permanent=False)

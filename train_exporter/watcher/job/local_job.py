@@ -12,7 +12,8 @@ from train_exporter.launch.identity import Launch
 from train_exporter.model.snapshot import Exit, Process, Rank, Snapshot
 from train_exporter.model.vocabulary import CHECKPOINT
 from train_exporter.settings import Settings
-from train_exporter.sources.gpu.monitor import GpuChoice, GpuMonitor
+from train_exporter.sources.gpu.choice import GpuChoice
+from train_exporter.sources.gpu.monitor import GpuMonitor
 from train_exporter.sources.process.node import NodeReader
 from train_exporter.sources.process.processes import ProcessReader
 from train_exporter.system import procfs

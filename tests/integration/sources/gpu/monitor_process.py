@@ -4,7 +4,8 @@ import dataclasses
 import json
 import sys
 
-from train_exporter.sources.gpu.monitor import GpuChoice, GpuMonitor
+from train_exporter.sources.gpu.choice import GpuChoice
+from train_exporter.sources.gpu.monitor import GpuMonitor
 from train_exporter.system.health import Health
 
 log = []

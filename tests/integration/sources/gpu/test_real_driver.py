@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from tests.support.waiting import wait_for
-from train_exporter.sources.gpu.monitor import GpuChoice, GpuMonitor
+from train_exporter.sources.gpu.choice import GpuChoice
+from train_exporter.sources.gpu.monitor import GpuMonitor
 from train_exporter.sources.process.processes import ProcessReader
 from train_exporter.sources.stacks.dumps import dump
 from train_exporter.system.health import Health
