@@ -32,20 +32,16 @@ FAULTS = {
 }
 _STALL_AFTER_SECONDS = 5
 _DEADLINE_SECONDS = 300
+_LISTEN = f"{PREFIX}LISTEN"  # the only one of the user's settings that the demo keeps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     faults = "; ".join(f"{name}: {what}" for name, what in FAULTS.items())
+    devices = "cpu (the default) trains on gloo; cuda trains on NCCL and this machine's GPUs, of which one is enough"
     parser.add_argument(
         "fault", nargs="?", default="dataloader", type=str.lower, choices=FAULTS, metavar="FAULT", help=faults
     )
-    parser.add_argument(
-        "--device",
-        default="cpu",
-        type=str.lower,
-        choices=("cpu", "cuda"),
-        help="cpu (the default) trains on gloo; cuda trains on NCCL and this machine's GPUs, of which one is enough",
-    )
+    parser.add_argument("--device", default="cpu", type=str.lower, choices=("cpu", "cuda"), help=devices)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -57,12 +53,10 @@ def main(arguments: argparse.Namespace) -> int:
     show(f"The limit is {_STALL_AFTER_SECONDS} s here; by default it is learned from the job, and at least 15 s.\n")
     with tempfile.TemporaryDirectory(prefix="train-exporter-demo-") as name:
         folder = Path(name)
-        # A copy, so that its lines count as the user's code and not as ours.
+        # The diagnosis skips our own files when it looks for the user's line, so the demo runs a copy.
         script = shutil.copy(Path(__file__).parent.parent / "demo" / "train.py", folder)
         run = [sys.executable, "-m", "train_exporter", "run", "--job", "demo", f"--stall-after={_STALL_AFTER_SECONDS}"]
-        environ = {
-            key: value for key, value in os.environ.items() if not key.startswith(PREFIX) or key == f"{PREFIX}LISTEN"
-        }
+        environ = {key: text for key, text in os.environ.items() if not key.startswith(PREFIX) or key == _LISTEN}
         with (folder / "log").open("w") as log:
             job = subprocess.Popen(
                 [*run, "--", sys.executable, script, arguments.fault, arguments.device],
@@ -82,7 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _require_nccl() -> None:
-    """Asks in a child, since a sick driver can hang the caller for good."""
+    """Asks in a child process, since a broken GPU driver can hang its caller for good."""
     question = "import json, torch, train_exporter.rank.trial as t; print(json.dumps(t.why_no_nccl(torch)))"
     try:
         reason = json.loads(ask_python(["-c", question], IMPORT_SECONDS))
@@ -107,9 +101,8 @@ def _await_incident(job: subprocess.Popen[bytes], folder: Path) -> Path:
                 return path
         if over:
             log = (folder / "log").read_text(errors="replace")[-2000:]
-            raise CommandError(
-                f"the demo reached no verdict; `train-exporter doctor` may say why. Its job said:\n{log}"
-            )
+            problem = "the demo reached no verdict; `train-exporter doctor` may say why"
+            raise CommandError(f"{problem}. Its job said:\n{log}")
         time.sleep(0.2)
 
 

@@ -24,35 +24,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     try:
-        finding = gather.Survey(arguments).take()
+        job = gather.Survey(arguments).take()
     except CommandError as error:
         if arguments.json:
             print(json.dumps({"format": FORMAT, "status": "unknown", "error": str(error)}, indent=2))
         raise
-    show(_as_json(finding) if arguments.json else _as_text(finding))
-    return EXIT_STATUS[finding.status]
+    show(_as_json(job) if arguments.json else _as_text(job))
+    return EXIT_STATUS[job.status]
 
 
-def _as_text(finding: JobStatus) -> str:
-    snapshot, verdict = finding.snapshot, finding.shown_verdict
+def _as_text(job: JobStatus) -> str:
+    snapshot, verdict = job.snapshot, job.shown_verdict
     body = report_text(snapshot, verdict) if verdict.is_incident else verdict_text(verdict)
-    footer = [f"Job {snapshot.job}: {coverage(snapshot)}.", *finding.notes]
+    footer = [f"Job {snapshot.job}: {coverage(snapshot)}.", *job.notes]
     return "\n".join([body, "", *map(printable, footer)])
 
 
-def _as_json(finding: JobStatus) -> str:
+def _as_json(job: JobStatus) -> str:
     document = {
         "format": FORMAT,
-        "status": finding.status,
-        "job": finding.snapshot.job,
-        **verdict_fields(finding.verdict),
-        "world_size": finding.snapshot.world_size,
-        "missing_ranks": finding.missing_ranks,
-        "silent_hosts": finding.snapshot.silent_hosts,
-        "unanswered": {str(answer.target): answer.problem for answer in finding.unanswered},
-        "withheld": finding.withheld,
-        "verdict": encode(finding.verdict),
+        "status": job.status,
+        "job": job.snapshot.job,
+        **verdict_fields(job.verdict),
+        "world_size": job.snapshot.world_size,
+        "missing_ranks": job.missing_ranks,
+        "silent_hosts": job.snapshot.silent_hosts,
+        "unanswered": {str(answer.target): answer.problem for answer in job.unanswered},
+        "withheld": job.withheld,
+        "verdict": encode(job.verdict),
     }
-    if finding.status == "unknown" and not finding.verdict.is_incident:  # a script must not read "healthy" here
-        document |= {"kind": None, "cause": "unknown", "summary": finding.shown_verdict.headline, "verdict": None}
+    if job.status == "unknown" and not job.verdict.is_incident:  # a script must not read "healthy" here
+        document |= {"kind": None, "cause": "unknown", "summary": job.shown_verdict.headline, "verdict": None}
     return json.dumps(document, indent=2)

@@ -12,7 +12,7 @@ from train_exporter.model.errors import CommandError
 from train_exporter.system.terminal import printable
 from train_exporter.version import __version__
 
-# Each has a module of its name, with `add_arguments(parser)` and `main(arguments) -> exit status`.
+# Each command has a module of its name here, with `add_arguments(parser)` and `main(arguments) -> exit status`.
 COMMANDS = {
     "run": "run a launcher or script with the exporter on",
     "diagnose": "give the verdict now, for a local job or across nodes",

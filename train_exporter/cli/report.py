@@ -36,10 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _hint(path: str) -> str:
+    """Suggests a file if `path` is a folder of incidents."""
     with suppress(OSError, ValueError), os.scandir(path) as entries:
-        newest = max(
-            (entry for entry in entries if entry.name.endswith(".json")), key=lambda entry: entry.stat().st_mtime
-        )
+        newest = max((each for each in entries if each.name.endswith(".json")), key=lambda each: each.stat().st_mtime)
         return f"\nthe newest file in it is {printable(newest.path)}"
     return ""
 
@@ -49,7 +48,7 @@ def _write_page(incident: Incident, path: str, source: str) -> None:
     try:
         if os.path.exists(path) and os.path.samefile(path, source):
             raise CommandError(f"--html {path} would overwrite the incident file; give another name")
-        # As private as the incident file: it holds the same stacks.
+        # The page holds the same stacks as the incident file, so it is just as private.
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(page)
     except OSError as error:

@@ -7,18 +7,10 @@ import os
 import sys
 from collections.abc import Mapping
 
-from train_exporter.cli.supervisor import Supervisor
+from train_exporter import settings
+from train_exporter.cli.supervisor import Supervisor, exit_like
 from train_exporter.model.errors import CommandError
-from train_exporter.settings import (
-    DECLARED,
-    SWITCH,
-    SettingError,
-    flag,
-    load,
-    misspelt_variables,
-    parse_setting,
-    variable,
-)
+from train_exporter.settings import DECLARED, SWITCH, SettingError, flag, parse_setting, variable
 from train_exporter.system.terminal import warn
 
 
@@ -40,9 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     if sys.platform != "linux":
         raise CommandError("only Linux is supported")
     flags = {name: value for name in DECLARED if (value := getattr(arguments, name)) is not None}
-    environ = job_environment(os.environ, flags)
-    supervisor = Supervisor(command, environ)
-    return supervisor.exit_like(supervisor.run())
+    return exit_like(Supervisor(command, job_environment(os.environ, flags)).run())
 
 
 def job_environment(environ: Mapping[str, str], flags: Mapping[str, str]) -> dict[str, str]:
@@ -56,16 +46,16 @@ def job_environment(environ: Mapping[str, str], flags: Mapping[str, str]) -> dic
     if problems:
         raise CommandError("\n".join(problems))
     merged = {**environ, **{variable(name): value for name, value in flags.items()}, SWITCH: "1"}
-    settings, problems = load(merged, {})
+    values, problems = settings.load(merged, {})
     if problems:
         raise CommandError("\n".join(problems))
-    # Whether the files can be read is left to the watcher: one node that cannot must not end the job.
-    if bool(settings.tls_cert) != bool(settings.tls_key):
+    # The watcher checks that the files can be read. Doing so here would let one node without them end the job.
+    if bool(values.tls_cert) != bool(values.tls_key):
         raise CommandError("only one of --tls-cert and --tls-key is set; HTTPS needs both")
-    for line in misspelt_variables(environ):
+    for line in settings.misspelt_variables(environ):
         warn(line)
-    # The job may change its directory before its first step.
+    # The job gets absolute paths, since it may change its directory before its first step.
     for name in ("incident_dir", "discovery_dir", "token_file", "tls_cert", "tls_key"):
-        if path := getattr(settings, name):
+        if path := getattr(values, name):
             merged[variable(name)] = path
     return merged

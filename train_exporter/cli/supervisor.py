@@ -25,8 +25,8 @@ _CANCELLING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
 _SAME_SIGNAL_SECONDS = 0.1
-# A signal to our whole process group has reached the command already, and a second Ctrl-C means more than a first.
-# Nothing in a signal says how it was addressed, so this process of the same group reports those that it gets too.
+# A signal sent to our whole process group has already reached the command, and passing it on would look like a second
+# Ctrl-C. A signal does not say how it was addressed, so this witness process in our group reports those that it gets.
 _WITNESS = """
 import _signal, os, sys
 watched = [int(number) for number in sys.argv[1:]]
@@ -41,7 +41,7 @@ class Supervisor:
         name = f"run/{os.urandom(8).hex()}"
         self._environ = with_forwarding(command, {**environ, sockets.RUN_VARIABLE: name})
         self._listener = sockets.listen(name)
-        self._callers: list[socket.socket] = []
+        self._rank_links: list[socket.socket] = []
         self._watchers: set[str] = set()
         self._witnessed: dict[int, float] = {}
         self._prctl = ctypes.CDLL(None).prctl
@@ -61,39 +61,38 @@ class Supervisor:
         assert witness.stdout is not None
         try:
             try:
-                child = subprocess.Popen(
-                    self._command, env=self._environ, close_fds=False, preexec_fn=self._prepare_child
-                )
+                child = subprocess.Popen(self._command, env=self._environ, close_fds=False, preexec_fn=self._prepare)
             except OSError as error:
                 warn(f"cannot run {self._command[0]}: {error.strerror}")
                 return 127 if isinstance(error, FileNotFoundError) else 126
             while (status := _reap(child.pid)) is None:
-                # Not sigtimedwait: if we are stopped past its timeout, Python returns a signal that never came.
+                # Python's sigtimedwait is no use here: if we are stopped past its timeout, it returns a false signal.
                 info = signal.sigwaitinfo(awaited)
-                self._hear_ranks()
+                self._learn_watchers()
                 if info.si_signo != signal.SIGCHLD:
                     self._pass_on(info, child.pid, witness.stdout.fileno())
             child.returncode = status
         finally:
             witness.kill()
             witness.communicate()
-        self._wind_up(child.pid, status)
+        self._await_watchers(child.pid, status)
         return status
 
     def _die_with_us(self) -> None:
-        self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # SIGKILL is the one signal that cannot be passed on
+        self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # a SIGKILL to us cannot be passed on by hand
 
-    def _prepare_child(self) -> None:
+    def _prepare(self) -> None:
         self._die_with_us()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def _hear_ranks(self) -> None:
-        while (caller := sockets.accept(self._listener)) is not None:
-            self._callers.append(caller)
-        for caller in list(self._callers):
-            if (message := sockets.receive(caller)[0]) != {}:
-                self._callers.remove(caller)
-                caller.close()
+    def _learn_watchers(self) -> None:
+        """Each rank connects once, to send the name of its watcher's socket."""
+        while (link := sockets.accept(self._listener)) is not None:
+            self._rank_links.append(link)
+        for link in list(self._rank_links):
+            if (message := sockets.receive(link)[0]) != {}:
+                self._rank_links.remove(link)
+                link.close()
                 if message:
                     self._watchers.add(message["watcher"])
 
@@ -116,7 +115,8 @@ class Supervisor:
         certain = info.si_code == _SI_KERNEL and info.si_signo not in (signal.SIGHUP, signal.SIGALRM)
         while info.si_signo not in self._witnessed:
             left = now + _SAME_SIGNAL_SECONDS - time.monotonic()
-            if not select.select([witness], [], [], max(left, 0))[0] or not (numbers := os.read(witness, 64)):
+            numbers = os.read(witness, 64) if select.select([witness], [], [], max(left, 0))[0] else b""
+            if not numbers:
                 return certain
             self._witnessed.update(dict.fromkeys(numbers, now))
         return now - self._witnessed.pop(info.si_signo) < 1 or certain
@@ -129,8 +129,9 @@ class Supervisor:
                 sockets.send(links[-1], message)
         return links
 
-    def _wind_up(self, child: int, status: int) -> None:
-        self._hear_ranks()
+    def _await_watchers(self, child: int, status: int) -> None:
+        """Prints the watchers' summaries, and waits until Prometheus has scraped how the job ended."""
+        self._learn_watchers()
         if not self._watchers and status == 0:
             warn(
                 "no rank attached on this machine. Does the command train with PyTorch, in a Python environment "
@@ -149,19 +150,21 @@ class Supervisor:
                 elif message.get("type") == "waiting":
                     deadline = time.monotonic() + message["seconds"] + 2.0
 
-    @staticmethod
-    def exit_like(status: int) -> int:
-        if status < 0:
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the command's
-            with suppress(OSError):
-                signal.signal(-status, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-            os.kill(os.getpid(), -status)
-        return status if status >= 0 else 128 - status  # as a container's first process, we survive our own signal
+
+def exit_like(status: int) -> int:
+    """Dies of the signal that ended the command, if one did. Otherwise it returns the status to exit with."""
+    if status >= 0:
+        return status
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core file would overwrite the command's
+    with suppress(OSError):
+        signal.signal(-status, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+    os.kill(os.getpid(), -status)
+    return 128 - status  # a container's first process survives its own signal
 
 
 def _reap(child: int) -> int | None:
-    """Also reaps the orphans that come to us as a container's first process."""
+    """The child's status, if it has ended. This also reaps the orphans that a container's first process inherits."""
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == child:
             return os.waitstatus_to_exitcode(ended[1])

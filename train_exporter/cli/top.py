@@ -28,62 +28,56 @@ add_arguments = gather.add_arguments
 
 def main(arguments: argparse.Namespace) -> int:
     survey = gather.Survey(arguments)
-    finding = survey.take()
+    job = survey.take()
     console = Console()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
-        show(_plain(finding))
-        return EXIT_STATUS[finding.status]
+        show(_plain(job))
+        return EXIT_STATUS[job.status]
     trouble = None
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
-                live.update(_screen(console, finding, trouble), refresh=True)
+                live.update(_screen(console, job, trouble), refresh=True)
                 time.sleep(_REFRESH_SECONDS)
                 try:
-                    finding, trouble = survey.take(), None
-                except CommandError as error:  # it may be restarting, and its last state is worth keeping
+                    job, trouble = survey.take(), None
+                except CommandError as error:  # the job may be restarting, so its last state stays on the screen
                     trouble = str(error).partition("\n")[0]
     except KeyboardInterrupt:
-        console.print(_screen(console, finding, trouble))
+        console.print(_screen(console, job, trouble))
         return 0
 
 
-def _heading(finding: JobStatus) -> str:
-    snapshot = finding.snapshot
+def _heading(job: JobStatus) -> str:
+    snapshot = job.snapshot
     return printable(f"{snapshot.job}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}")
 
 
-def _plain(finding: JobStatus) -> str:
-    headings, rows = rank_table(culprits_first(finding.snapshot, finding.verdict), finding.verdict)
+def _plain(job: JobStatus) -> str:
+    headings, rows = rank_table(culprits_first(job.snapshot, job.verdict), job.verdict)
     cells = [[printable(cell) or "-" for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    layout = "  ".join(
-        f"{{:{'>' if heading in NUMERIC else '<'}{width}}}" for heading, width in zip(headings, widths, strict=True)
-    )
-    table = [layout.format(*row).rstrip() for row in cells]
-    return "\n".join(
-        [verdict_text(finding.shown_verdict), "", _heading(finding), *table, *map(printable, finding.notes)]
-    )
+    justify = [str.rjust if heading in NUMERIC else str.ljust for heading in headings]
+    table = ["  ".join(pad(cell, size) for pad, cell, size in zip(justify, row, widths, strict=True)) for row in cells]
+    lines = [verdict_text(job.shown_verdict), "", _heading(job), *map(str.rstrip, table), *map(printable, job.notes)]
+    return "\n".join(lines)
 
 
-def _screen(console: Console, finding: JobStatus, trouble: str | None) -> RenderableType:
-    """Users' text goes in as Text, never as a string that rich would read as markup."""
-    headline, _, details = verdict_text(finding.shown_verdict).partition("\n")
+def _screen(console: Console, job: JobStatus, trouble: str | None) -> RenderableType:
+    """Text from the job is wrapped in `Text`, since rich would read brackets in a plain string as markup."""
+    headline, _, details = verdict_text(job.shown_verdict).partition("\n")
     above = [Text(printable(f"No longer live: {trouble}"), "reverse")] if trouble else []
-    above += [Text(headline, _STYLES[finding.status]), *([Text(details)] if details else [])]
-    above += [*(Text(printable(note), "dim") for note in finding.notes), Text(), Text(_heading(finding), "dim")]
+    above += [Text(headline, _STYLES[job.status]), *([Text(details)] if details else [])]
+    above += [*(Text(printable(note), "dim") for note in job.notes), Text(), Text(_heading(job), "dim")]
     room = max(console.height - len(console.render_lines(Group(*above))) - 3, 3)
 
-    ranks, culprits = culprits_first(finding.snapshot, finding.verdict), set(finding.verdict.culprits)
-    headings, rows = rank_table(ranks[:room], finding.verdict)
-    table = Table(
-        box=None, pad_edge=False, header_style="bold", padding=(0, 1) if console.width >= 110 else (0, 1, 0, 0)
-    )
+    ranks, culprits = culprits_first(job.snapshot, job.verdict), set(job.verdict.culprits)
+    headings, rows = rank_table(ranks[:room], job.verdict)
+    padding = 0, 1, 0, int(console.width >= 110)
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=padding)
     for heading in headings:
-        # Only names may be cut to fit: half a number would mislead.
-        table.add_column(
-            heading, justify="right" if heading in NUMERIC else "left", no_wrap=heading not in ("Host", "Now in")
-        )
+        may_cut = heading in ("Host", "Now in")  # half a number would mislead, so only names are cut to fit
+        table.add_column(heading, justify="right" if heading in NUMERIC else "left", no_wrap=not may_cut)
     for rank, row in zip(ranks, rows, strict=False):
         cells = (Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in row)
         table.add_row(*cells, style="bold red" if rank.rank in culprits else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import queue
 import resource
 import ssl
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from train_exporter.cluster.targets import Target
 from train_exporter.model.snapshot import Snapshot
@@ -29,13 +29,9 @@ _MOST_THREADS = 2048
 class Answer:
     target: Target
     snapshot: Snapshot | None = None
-    withheld: bool = False
+    withheld: bool = False  # the node left out stacks and exception text
     problem: str = ""
-    silent: bool = False  # it said nothing at all, which is evidence; a refusal or a foreign answer is not
-
-
-class _RefusedError(Exception):
-    pass
+    silent: bool = False  # the node did not answer at all, which suggests that it is down; a refusal does not
 
 
 class Client:
@@ -58,15 +54,13 @@ class Client:
                 context.load_verify_locations(self._certificate)
             except OSError:
                 raise SecurityError(f"tls_cert {self._certificate} holds no usable certificate") from None
-            context.verify_flags |= (
-                ssl.VERIFY_X509_PARTIAL_CHAIN
-            )  # so the nodes' own certificate will do, without its CA
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the nodes' own certificate will do without its CA
         else:
             context.load_default_certs()
         return context
 
     def ask(self, targets: Sequence[Target], seconds: float) -> list[Answer]:
-        """In the order of `targets`. The threads are daemons, since a name lookup cannot be interrupted."""
+        """Returns an answer for each target, in order. The threads are daemons, as a name lookup cannot be stopped."""
         deadline = time.monotonic() + seconds
         unasked = list(reversed(targets))
         arrived: queue.SimpleQueue[tuple[Target, bytes | Answer]] = queue.SimpleQueue()
@@ -77,7 +71,7 @@ class Client:
                     target = unasked.pop()
                     arrived.put((target, self._fetch(target, deadline)))
 
-        with suppress(RuntimeError):  # out of threads: those we have share the work
+        with suppress(RuntimeError):  # if no more threads can start, those that did share the work
             for _ in range(min(len(targets), _room_for_sockets())):
                 if unasked:
                     threading.Thread(target=work, daemon=True).start()
@@ -87,52 +81,47 @@ class Client:
                 target, result = arrived.get(timeout=max(deadline - time.monotonic(), 0))
                 results[target] = result
         results |= {target: Answer(target, problem="there was no time to ask it") for target in list(unasked)}
-        # Decoding comes last, so that it takes none of the nodes' time.
+        # Decoding comes last, so that it uses up none of the time in which nodes may answer.
         return [_decoded(target, results.pop(target, None)) for target in targets]
 
     def _fetch(self, target: Target, deadline: float) -> bytes | Answer:
         try:
             return self._snapshot(target, deadline)
-        except _RefusedError as error:
-            return Answer(target, problem=str(error))
         except ssl.SSLCertVerificationError as error:
-            return Answer(
-                target, problem=f"{network_problem(error).rstrip('.')}; give its certificate or CA as --tls-cert"
-            )
+            problem = f"{network_problem(error).rstrip('.')}; give its certificate or CA as --tls-cert"
         except ssl.SSLError:
-            return Answer(target, problem="it does not speak HTTPS; write http:// before its name")
+            problem = "it does not speak HTTPS; write http:// before its name"
         except OSError as error:
             return Answer(target, problem=network_problem(error), silent=True)
-        except (http.client.HTTPException, zlib.error, ValueError):
-            return Answer(target, problem="its answer was cut short, or was not HTTP")
+        except (HTTPException, zlib.error, ValueError):
+            problem = "its answer was cut short, or was not HTTP"
+        return Answer(target, problem=problem)
 
-    def _snapshot(self, target: Target, deadline: float) -> bytes:
-        """The token is sent only once it is asked for, and so never in clear to a node that serves HTTPS."""
-        secure = target.scheme == "https" or (
-            target.scheme is None and bool(self._certificate) and not target.discovered
-        )
+    def _snapshot(self, target: Target, deadline: float) -> bytes | Answer:
+        """The token is sent only after a node has asked for it, so one that serves HTTPS never gets it in clear."""
+        secure = target.scheme == "https" if target.scheme else bool(self._certificate) and not target.discovered
         status, body = self._get(target, secure, None, deadline)
         if status == 400 and body.startswith(HTTPS_ONLY.encode()) and not secure:
             secure = True
             status, body = self._get(target, secure, None, deadline)
         if status == 401 and self._token and not target.discovered:
             status, body = self._get(target, secure, self._token, deadline)
+        if len(body) > _MOST_BYTES:
+            return Answer(target, problem=f"its answer is larger than {_MOST_BYTES >> 20} MiB")
         if status == 401:
-            raise _RefusedError("it refused the token" if self._token else "it needs its token; give --token-file")
+            problem = "it refused the token" if self._token else "it needs its token; give --token-file"
+            return Answer(target, problem=problem)
         if status != 200:
-            raise _RefusedError(f"it answered HTTP {status}; is that the exporter's port?")
+            return Answer(target, problem=f"it answered HTTP {status}; is that the exporter's port?")
         return body
 
     def _get(self, target: Target, secure: bool, token: str | None, deadline: float) -> tuple[int, bytes]:
         seconds = max(deadline - time.monotonic(), 0.01)
+        connection = HTTPConnection(target.host, target.port, timeout=seconds)
         if secure:
-            # A watcher of our own on this machine is reached by an address that its certificate need not name.
+            # A watcher that we found on this machine is reached by an address that its certificate need not name.
             context = self._context(not target.discovered)
-            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                target.host, target.port, timeout=seconds, context=context
-            )
-        else:
-            connection = http.client.HTTPConnection(target.host, target.port, timeout=seconds)
+            connection = HTTPSConnection(target.host, target.port, timeout=seconds, context=context)
         headers = {"Accept-Encoding": "gzip"} | ({"Authorization": f"Bearer {token}"} if token else {})
         with closing(connection):
             connection.request("GET", "/snapshot", headers=headers)
@@ -142,18 +131,18 @@ class Client:
                     if time.monotonic() > deadline:
                         raise TimeoutError
                     body += chunk
-        zipped = response.getheader("Content-Encoding") == "gzip"
-        data = zlib.decompressobj(31).decompress(body, _MOST_BYTES + 1) if zipped else bytes(body)
-        if len(data) > _MOST_BYTES:
-            raise _RefusedError(f"its answer is larger than {_MOST_BYTES >> 20} MiB")
-        return response.status, data
+        if response.getheader("Content-Encoding") == "gzip":
+            return response.status, zlib.decompressobj(31).decompress(body, _MOST_BYTES + 1)
+        return response.status, bytes(body)
 
 
 def _room_for_sockets() -> int:
+    """Raises the limit on open files if it can, and returns how many nodes may be asked at once."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = min(2 * _MOST_THREADS, hard)
     if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
     return max(1, min(_MOST_THREADS, soft // 2))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Collection
+from typing import cast
 
 from train_exporter.cluster.asking import Client
 from train_exporter.cluster.merging import JobStatus, judge_answers, problems
@@ -17,7 +18,7 @@ from train_exporter.settings import SettingError, flag, parse_setting, unquoted,
 from train_exporter.system.endpoints import local_endpoints
 
 _DEADLINE_SECONDS = 5.0
-_TARGETS_PER_SECOND = 100  # the deadline grows with the answers that one core has to take in
+_TARGETS_PER_SECOND = 100  # the deadline grows by a second for this many targets, since one core reads all answers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Survey:
-    """Stays with the first job that it finds."""
+    """Asks a job's nodes at each `take`. If no job was named, it stays with the one that it finds first."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._named = parse_targets(arguments.targets) if arguments.targets else []
@@ -50,22 +51,20 @@ class Survey:
             raise CommandError(str(error)) from None
 
     def take(self) -> JobStatus:
-        """Raises CommandError if there is no one job to judge."""
+        """Raises CommandError unless exactly one job can be judged."""
         instances = self._instances()
-        targets = list(
-            {str(target): target for target in [*(each.target for each in instances), *self._named]}.values()
-        )
-        targets = targets or _local_targets()
+        by_address = {str(target): target for target in [*(each.target for each in instances), *self._named]}
+        targets = list(by_address.values()) or _local_targets()
         answers = self._client.ask(targets, _DEADLINE_SECONDS + len(targets) / _TARGETS_PER_SECOND)
         parts = [answer.snapshot for answer in answers if answer.snapshot]
         if not parts:
             raise CommandError("\n".join(["no node gave a snapshot", *problems(answers)]))
-        # A watcher lingers for a moment after its job has finished.
+        # A watcher stays for a while after its job has finished, and that job must not count as a second one.
         unfinished = {part.job for part in parts if self._job or not _ended_well(part)}
         self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
         try:
             return judge_answers(self._job, answers, instances)
-        except Exception as error:  # a traceback exits with 1, which scripts take for an incident
+        except Exception as error:  # a traceback would exit with status 1, which scripts take for an incident
             raise CommandError(f"the diagnosis failed on these nodes' answers ({error!r}); that is a bug") from error
 
     def _instances(self) -> list[Instance]:
@@ -88,10 +87,10 @@ def _ended_well(snapshot: Snapshot) -> bool:
 
 
 def _setting(arguments: argparse.Namespace, name: str) -> str | None:
+    """A file's path from its flag, or else from its environment variable."""
     given = getattr(arguments, name)
-    spelt, value = (variable(name), os.environ.get(variable(name))) if given is None else (flag(name), given)
-    path: str | None = parse_setting(name, value, spelt)
-    return path
+    spelling, value = (variable(name), os.environ.get(variable(name))) if given is None else (flag(name), given)
+    return cast("str | None", parse_setting(name, value, spelling))
 
 
 def _local_targets() -> list[Target]:

@@ -14,7 +14,7 @@ from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import name_hosts, name_ranks
 from train_exporter.outputs.http.messages import WITHHELD
 
-_START_SPREAD_SECONDS = 15.0
+_START_SPREAD_SECONDS = 15.0  # nodes whose ranks started within this of each other are in the same attempt
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,17 @@ class JobStatus:
 
     @property
     def shown_verdict(self) -> Verdict:
-        """Never leads with good news of a job that we see only part of."""
+        """The verdict as people should see it: a job of which some ranks are unknown is never called healthy."""
         if self.status != "unknown":
             return self.verdict
         missing = self.missing_ranks
         reason = f"nothing is known of {name_ranks(missing)}" if missing else "the evidence does not decide"
-        seen = (self.verdict.headline, *self.verdict.details) if self.verdict.is_incident else ()
-        if self.snapshot.ranks and not self.verdict.is_incident:
-            seen = (f"Nothing is wrong with {name_ranks([rank.rank for rank in self.snapshot.ranks])}.",)
+        verdict = replace(self.verdict, headline=f"Could not tell: {reason}.")
+        if verdict.is_incident:
+            return replace(verdict, details=(self.verdict.headline, *verdict.details))
+        seen = [rank.rank for rank in self.snapshot.ranks]
         advice = "name every node of the job, or give --prometheus URL. A job that is starting may need a moment."
-        return replace(
-            self.verdict,
-            headline=f"Could not tell: {reason}.",
-            details=seen,
-            advice=self.verdict.advice if self.verdict.is_incident else advice,
-        )
+        return replace(verdict, details=(f"Nothing is wrong with {name_ranks(seen)}.",) if seen else (), advice=advice)
 
     @property
     def notes(self) -> list[str]:
@@ -61,7 +57,7 @@ def judge_answers(job: str, answers: Sequence[Answer], instances: Sequence[Insta
     ours = [answer for answer in answers if answer.snapshot and answer.snapshot.job == job]
     snapshot = merge([answer.snapshot for answer in ours if answer.snapshot])
     missing = set(range(snapshot.world_size)) - {rank.rank for rank in snapshot.ranks}
-    # A node whose ranks have all answered from elsewhere was replaced in a restart.
+    # If other nodes have answered for all of a node's ranks, a restart has replaced it, and its silence is no news.
     replaced = {each.target for each in instances if not each.ranks & missing}
     relevant = [each for each in answers if each.target not in replaced and (missing or not each.target.discovered)]
     unanswered = [answer for answer in relevant if not answer.snapshot]
@@ -80,7 +76,7 @@ def judge_answers(job: str, answers: Sequence[Answer], instances: Sequence[Insta
 
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
-    """Of one job. Only its newest attempt counts, and of two claims to a rank, the one that lives."""
+    """Joins the snapshots of a job's newest attempt. If two nodes report the same rank, a live one wins."""
     newest = max(snapshots, key=lambda part: (any(rank.live for rank in part.ranks), part.attempt))
     parts = [part for part in snapshots if part.attempt == newest.attempt or _started_together(part, newest)]
     claims = (rank for part in parts for rank in part.ranks)
@@ -95,7 +91,7 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
 
 
 def _started_together(one: Snapshot, other: Snapshot) -> bool:
-    """torchrun counts a restart only on the node whose rank failed, so nodes of one attempt can disagree."""
+    """torchrun counts a restart only on the node whose rank failed, so nodes of one attempt can differ in number."""
     if not (one.ranks and other.ranks) or one.world_size != other.world_size:
         return False
     return abs(_age_seconds(one.ranks[0]) - _age_seconds(other.ranks[0])) < _START_SPREAD_SECONDS

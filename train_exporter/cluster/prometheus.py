@@ -12,7 +12,7 @@ from train_exporter.model.errors import CommandError
 from train_exporter.settings import unquoted
 from train_exporter.system.urls import RequestError, request
 
-# A node that hangs or dies leaves the instant vector within a scrape, and is the one we most need to ask.
+# A node that hangs or dies loses its series at the next scrape, yet it is the one that we most need to ask.
 _LOOK_BACK = "1h"
 
 
@@ -21,7 +21,7 @@ class Instance:
     job: str
     namespace: str  # empty outside Kubernetes
     target: Target
-    host: str  # as its ranks call it
+    host: str  # the name that its ranks report
     ranks: frozenset[int]
     current: bool  # it answered Prometheus' last scrape
 
@@ -32,10 +32,8 @@ def find_instances(url: str, job: str | None, namespace: str | None) -> list[Ins
     matchers = ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in wanted.items())
     selector = f"train_rank_info{{{matchers}}}"
     labels = "namespace, train_job, instance, host, rank"
-    now, lately = (
-        f"group by ({labels}) ({selector})",
-        f"0 * group by ({labels}) (last_over_time({selector}[{_LOOK_BACK}]))",
-    )
+    now = f"group by ({labels}) ({selector})"
+    lately = f"0 * group by ({labels}) (last_over_time({selector}[{_LOOK_BACK}]))"  # 0 marks a series that has ended
     found: dict[tuple[str, str, str], list[tuple[dict[str, str], bool]]] = {}
     for series, current in _query(base, f"{now} or {lately}"):
         if "instance" in series:
@@ -48,32 +46,21 @@ def find_instances(url: str, job: str | None, namespace: str | None) -> list[Ins
             f"Prometheus at {_shown(base)} has no train_rank_info series of {which} from the last {_LOOK_BACK}; "
             "check the name, and that it scrapes the job"
         )
-    return [
-        Instance(
-            name,
-            space,
-            _target(instance),
-            members[0][0].get("host", ""),
-            frozenset(
-                int(series["rank"]) for series, _ in members if re.fullmatch("[0-9]{1,9}", series.get("rank", ""))
-            ),
-            any(current for _, current in members),
-        )
-        for (name, space, instance), members in found.items()
-    ]
+    return [_instance(*key, members) for key, members in found.items()]
 
 
-def _target(instance: str) -> Target:
+def _instance(job: str, namespace: str, address: str, members: list[tuple[dict[str, str], bool]]) -> Instance:
     try:
-        return parse_target(instance.lower())
+        target = parse_target(address.lower())
     except CommandError:
-        raise CommandError(
-            f"Prometheus knows a node as {instance[:100]!r}, which is no address; name the nodes yourself"
-        ) from None
+        problem = f"Prometheus knows a node as {address[:100]!r}, which is no address; name the nodes yourself"
+        raise CommandError(problem) from None
+    ranks = frozenset(int(each["rank"]) for each, _ in members if re.fullmatch("[0-9]{1,9}", each.get("rank", "")))
+    return Instance(job, namespace, target, members[0][0].get("host", ""), ranks, any(now for _, now in members))
 
 
 def _base(url: str) -> str:
-    """Also from the address of one of its pages, as copied from a browser."""
+    """Prometheus' root URL. `url` may also be the address of one of its pages, copied from a browser."""
     url = unquoted(url)
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -91,14 +78,10 @@ def _shown(base: str) -> str:
 
 
 def _query(base: str, query: str) -> list[tuple[dict[str, str], bool]]:
+    """The labels of each series in the result, and whether its value is 1."""
+    url = f"{base}/api/v1/query?{urlencode({'query': query}, errors='replace')}"
     try:
-        body = request(
-            f"{base}/api/v1/query?{urlencode({'query': query}, errors='replace')}",
-            None,
-            "",
-            seconds=20,
-            most_bytes=256 << 20,
-        )
+        body = request(url, None, "", seconds=20, most_bytes=256 << 20)
         return [
             ({str(name): str(value) for name, value in series["metric"].items()}, series["value"][1] == "1")
             for series in json.loads(body)["data"]["result"]

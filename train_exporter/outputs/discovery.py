@@ -9,17 +9,13 @@ import socket
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import psutil
-
+from train_exporter.system import procfs
 from train_exporter.system.files import slug, write_atomically
+from train_exporter.system.health import Health
 from train_exporter.system.retry_queue import DeliveryError, RetryQueue
 
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
-
-_JOB_LABEL = "__meta_train_job"  # not `train_job`: Prometheus would rename the series' own label to make room
+_JOB_LABEL = "__meta_train_job"  # with `train_job`, Prometheus would rename the series' own label of that name
 
 
 class DiscoveryEntry:
@@ -29,7 +25,7 @@ class DiscoveryEntry:
         self._path: Path | None = None
 
     def publish(self, job: str, host: str, port: int, tls: bool) -> None:
-        """Never blocks. `host` is how Prometheus reaches us; one that means all interfaces gives this host's name."""
+        """Never blocks. Prometheus is told to scrape `host`, or this host's name if `host` means all interfaces."""
         self._queue.put("entry", lambda: self._write(job, host, port, tls))
 
     def withdraw(self, seconds: float) -> bool:
@@ -52,7 +48,7 @@ class DiscoveryEntry:
                 "so Prometheus will not find this node; will keep trying"
             ) from None
         self._path = path
-        self._sweep()
+        self._remove_stale()
 
     def _remove(self) -> None:
         if self._path:
@@ -62,18 +58,18 @@ class DiscoveryEntry:
                 raise DeliveryError(f"cannot remove {self._path} ({error.strerror})") from None
             self._path = None
 
-    def _sweep(self) -> None:
-        """Removes what killed watchers left, where their process ids mean the same as ours."""
+    def _remove_stale(self) -> None:
+        """Removes the files of killed watchers. It looks only at this PID namespace's, since it judges by pid."""
         ours = re.compile(re.escape(_machine()) + r"_\d+_(\d{1,7})\.json")
         with suppress(OSError):
             for path in self._directory.iterdir():
                 if (found := ours.fullmatch(path.name)) and _writer_is_gone(int(found[1])):
-                    with suppress(OSError):  # another user's, or another watcher was quicker
+                    with suppress(OSError):  # the file is another user's, or another watcher removed it first
                         path.unlink()
 
 
 def _machine() -> str:
-    """Containers can share a host name, but not see each other's processes."""
+    """Names this host and PID namespace, since containers can share a host name but not see each other's pids."""
     host, namespace = socket.gethostname(), ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
@@ -83,8 +79,7 @@ def _machine() -> str:
 def _writer_is_gone(pid: int) -> bool:
     try:
         os.kill(pid, 0)  # unlike /proc, this tells the truth under hidepid
-        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
-    except ProcessLookupError:
-        return True
-    except (OSError, psutil.Error):
-        return False
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    process = procfs.stat_or_none(pid)
+    return process is not None and process.dead

@@ -1,4 +1,4 @@
-"""What a check reports, and the way to ask a question that may hang or crash."""
+"""What a check reports, and how it runs code that may hang or crash."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from train_exporter.settings import SWITCH
@@ -13,31 +14,26 @@ from train_exporter.system.deadline import within
 
 
 class CheckResult(NamedTuple):
-    # With a warning the exporter works but sees less, or the job may suffer. With a problem one of them fails.
     level: Literal["ok", "warning", "problem"]
     text: str
     remedy: str = ""
 
 
+ok = partial(CheckResult, "ok")
+warning = partial(CheckResult, "warning")  # the exporter works but sees less, or the job may suffer
+problem = partial(CheckResult, "problem")  # the exporter or the job will fail
+
+
 class PythonFailed(Exception):
-    """Holds the last line of its stderr."""
+    """A child interpreter failed. The message is the last line of its stderr."""
 
 
 def ask_python(arguments: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None) -> str:
-    """The last line that a fresh interpreter prints. Raises TimeoutError even if it cannot be killed."""
-
-    def run() -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            [sys.executable, *arguments],
-            env={**os.environ, SWITCH: "0", **(environ or {})},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=seconds,
-        )
-
+    """The last line that a fresh interpreter prints. Raises TimeoutError even if the child cannot be killed."""
+    command, environ = [sys.executable, *arguments], {**os.environ, SWITCH: "0", **(environ or {})}
+    run = partial(subprocess.run, command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     try:
-        done = within(seconds + 1, tuple(arguments), run)
+        done = within(seconds + 1, tuple(arguments), lambda: run(timeout=seconds))
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
     if done.returncode:

@@ -7,19 +7,17 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from train_exporter import settings as declared
 from train_exporter.cli.doctor import gpus, interpreter, machine, setup
-from train_exporter.cli.doctor.check import CheckResult
+from train_exporter.cli.doctor.check import CheckResult, warning
 from train_exporter.model.errors import CommandError
 from train_exporter.sources.process.node import NodeReader
 from train_exporter.system.terminal import printable
-
-Check = Callable[[], Iterable[CheckResult]]
 
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 _LEVEL_WIDTH, _SUBJECT_WIDTH = 9, 15
@@ -38,37 +36,38 @@ def main(arguments: argparse.Namespace) -> int:
     console = Console(soft_wrap=True)
     levels: Counter[str] = Counter()
     for subject, check in _checks():
-        for finding in _findings(check):
-            levels[finding.level] += 1
-            level = (finding.level.ljust(_LEVEL_WIDTH), _STYLES[finding.level])
-            console.print(Text.assemble(level, subject.ljust(_SUBJECT_WIDTH), printable(finding.text)))
-            if finding.remedy:
-                console.print(Text(" " * (_LEVEL_WIDTH + _SUBJECT_WIDTH) + printable(finding.remedy)))
+        for result in _results(check):
+            levels[result.level] += 1
+            level = (result.level.ljust(_LEVEL_WIDTH), _STYLES[result.level])
+            console.print(Text.assemble(level, subject.ljust(_SUBJECT_WIDTH), printable(result.text)))
+            if result.remedy:
+                console.print(Text(" " * (_LEVEL_WIDTH + _SUBJECT_WIDTH) + printable(result.remedy)))
     counts = [f"{levels[kind]} {kind}{'s' * (levels[kind] > 1)}" for kind in ("problem", "warning") if levels[kind]]
     console.print(Text(f"\n{' and '.join(counts) or 'Nothing to fix'}."))
     return 1 if levels["problem"] else 0
 
 
-def _checks() -> Iterator[tuple[str, Check]]:
+def _checks() -> Iterator[tuple[str, Iterator[CheckResult]]]:
+    """Each check is a generator, so it does nothing until its results are asked for."""
     settings, _ = declared.load(os.environ, {})
     node = NodeReader(socket.gethostname()).read()
-    yield "attach", interpreter.attach
-    yield "files", interpreter.shipped_files
-    yield "settings", lambda: setup.variables(os.environ)
-    yield "port", lambda: setup.port(settings)
-    yield "incident_dir", lambda: setup.folder("incident_dir", settings.incident_dir)
-    if discovery_dir := settings.discovery_dir:
-        yield "discovery_dir", lambda: setup.folder("discovery_dir", discovery_dir)
-    yield "stacks", machine.ptrace
-    yield "cores", lambda: machine.cores(node, os.sched_getaffinity(0))
-    yield "/dev/shm", lambda: machine.shared_memory(node)
-    yield "GPUs", gpus.gpus
-    yield "torch", interpreter.torch
+    yield "attach", interpreter.attach()
+    yield "files", interpreter.shipped_files()
+    yield "settings", setup.variables(os.environ)
+    yield "port", setup.port(settings)
+    yield "incident_dir", setup.folder("incident_dir", settings.incident_dir)
+    if settings.discovery_dir:
+        yield "discovery_dir", setup.folder("discovery_dir", settings.discovery_dir)
+    yield "stacks", machine.ptrace()
+    yield "cores", machine.cores(node, os.sched_getaffinity(0))
+    yield "/dev/shm", machine.shared_memory(node)
+    yield "GPUs", gpus.gpus()
+    yield "torch", interpreter.torch()
 
 
-def _findings(check: Check) -> Iterator[CheckResult]:
-    """A check that breaks costs no other."""
+def _results(check: Iterator[CheckResult]) -> Iterator[CheckResult]:
+    """Turns an exception into a warning, so that the other checks still run."""
     try:
-        yield from check()
+        yield from check
     except Exception as error:
-        yield CheckResult("warning", f"could not be checked ({type(error).__name__}: {error})")
+        yield warning(f"could not be checked ({type(error).__name__}: {error})")

@@ -1,4 +1,4 @@
-"""Whether NVML answers, and what it says of each GPU. It is asked in a process of its own, which may never end."""
+"""Checks each GPU with NVML. That happens in a child process, since a call into a hung driver never returns."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from train_exporter.cli.doctor.check import CheckResult, PythonFailed, ask_python
+from train_exporter.cli.doctor.check import CheckResult, PythonFailed, ask_python, ok, problem, warning
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # only the child imports NVML's bindings, so that broken ones are reported like a broken driver
     from train_exporter.sources.gpu.nvml import Device
 
 _SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")
@@ -20,51 +20,47 @@ def gpus(seconds: float = 30.0) -> Iterator[CheckResult]:
     try:
         yield from (CheckResult(*fields) for fields in json.loads(ask_python(["-m", __name__], seconds)))
     except TimeoutError:
-        yield CheckResult("problem", f"NVML gave no answer in {seconds:g} s, so the driver is probably hung", _RESET)
+        yield problem(f"NVML gave no answer in {seconds:g} s, so the driver is probably hung", _RESET)
     except PythonFailed as error:
-        yield CheckResult("problem", f"NVML failed: {error}", "Check `nvidia-smi`; a driver upgrade needs a reboot")
+        yield problem(f"NVML failed: {error}", "Check `nvidia-smi`; a driver upgrade needs a reboot")
 
 
 def _survey() -> list[CheckResult]:
     from train_exporter.sources.gpu.nvml import GpuLost, open_devices
 
-    findings = []
+    results = []
     for device in open_devices():
         try:
-            findings.append(_judge(device))
+            results.append(_judge(device))
         except GpuLost:
-            findings.append(CheckResult("problem", f"GPU {device.index} is lost", _RESET))
-    return findings or [CheckResult("ok", "no NVIDIA driver or GPU here, so there will be no GPU metrics")]
+            results.append(problem(f"GPU {device.index} is lost", _RESET))
+    return results or [ok("no NVIDIA driver or GPU here, so there will be no GPU metrics")]
 
 
 def _judge(device: Device) -> CheckResult:
     from train_exporter.sources.gpu.watch import NO_ACTION, RECOVERY_ACTIONS
 
     if device.identity.uuid is None:
-        return CheckResult("problem", f"GPU {device.index} cannot be read: {device.problem}", _RESET)
+        return problem(f"GPU {device.index} cannot be read: {device.problem}", _RESET)
     gpu = f"GPU {device.index} ({device.identity.name}, {device.identity.uuid})"
     reasons, condition, action = device.throttle_reasons(), device.condition(), device.recovery_action()
     if condition["remapped_rows"].get("failed"):
-        return CheckResult("problem", f"{gpu} has failed to remap a memory row", "Drain the node and tell the vendor")
+        return problem(f"{gpu} has failed to remap a memory row", "Drain the node and tell the vendor")
     # A running job may outlive some of these actions, but a new one should not start on such a GPU.
     if action is not None and action != NO_ACTION:
         request = RECOVERY_ACTIONS.get(action, f"action {action}")
-        return CheckResult("problem", f"{gpu} needs recovery: the driver asks for {request}", _RECOVER)
+        return problem(f"{gpu} needs recovery: the driver asks for {request}", _RECOVER)
     if device.needs_reset:
-        return CheckResult("problem", f"{gpu} needs recovery: the driver says that it must be reset", _RECOVER)
+        return problem(f"{gpu} needs recovery: the driver says that it must be reset", _RECOVER)
     if errors := condition["ecc_errors"].get("uncorrected"):
-        return CheckResult(
-            "warning", f"{gpu} has had uncorrectable ECC errors since the driver loaded: {errors}", _RESET
-        )
+        return warning(f"{gpu} has had uncorrectable ECC errors since the driver loaded: {errors}", _RESET)
     if condition["remapped_rows"].get("pending"):
-        return CheckResult("warning", f"{gpu} has a memory row waiting to be remapped", "Have it reset between jobs")
+        return warning(f"{gpu} has a memory row waiting to be remapped", "Have it reset between jobs")
     if slowdowns := [reason for reason in reasons or () if reason in _SLOWDOWNS]:
-        return CheckResult(
-            "warning", f"{gpu} is slowed by {', '.join(slowdowns)}", "Check its cooling and power supply"
-        )
+        return warning(f"{gpu} is slowed by {', '.join(slowdowns)}", "Check its cooling and power supply")
     if device.problem:
-        return CheckResult("warning", f"{gpu} answers only in part: {device.problem}", "Check `nvidia-smi -q`")
-    return CheckResult("ok", gpu if reasons is not None else f"{gpu}, which reports no throttle reasons")
+        return warning(f"{gpu} answers only in part: {device.problem}", "Check `nvidia-smi -q`")
+    return ok(gpu if reasons is not None else f"{gpu}, which reports no throttle reasons")
 
 
 if __name__ == "__main__":

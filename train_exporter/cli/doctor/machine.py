@@ -1,4 +1,4 @@
-"""Whether stacks can be read here, and whether a job has the cores and shared memory that it needs."""
+"""Checks that stacks can be read here, and that a job has the cores and shared memory that it needs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Set
 
-from train_exporter.cli.doctor.check import CheckResult
+from train_exporter.cli.doctor.check import CheckResult, ok, warning
 from train_exporter.model.snapshot import Node
 from train_exporter.settings import SWITCH
 from train_exporter.sources.stacks import dumps, pyspy
@@ -15,7 +15,7 @@ from train_exporter.system import procfs
 
 SMALL_SHM_BYTES = 1 << 30
 
-# Like a rank, it names who may trace it (PR_SET_PTRACER), which is what Yama's scope 1 asks for.
+# The process whose stack is read. Like a rank, it names who may trace it (PR_SET_PTRACER), as Yama's scope 1 requires.
 _SUBJECT = """
 import ctypes, os, sys
 ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(os.getppid()), 0, 0, 0)
@@ -37,55 +37,52 @@ def ptrace() -> Iterator[CheckResult]:
 def judge_ptrace(missing: str | None, yama_scope: str) -> CheckResult:
     yama = f" (Yama scope {yama_scope})" if yama_scope else ""
     if missing is None:
-        return CheckResult("ok", f"py-spy read the stack of a test process{yama}")
+        return ok(f"py-spy read the stack of a test process{yama}")
     if missing != pyspy.DENIED:
         remedy = "Install a py-spy that knows this Python: pip install --upgrade py-spy"
-        return CheckResult("warning", f"{missing}; {_FALLBACK}", remedy)
+        return warning(f"{missing}; {_FALLBACK}", remedy)
     remedy = {
         "2": "Have an administrator run `sysctl kernel.yama.ptrace_scope=1`, or give the job CAP_SYS_PTRACE",
         "3": "Scope 3 lasts until a reboot: have an administrator set kernel.yama.ptrace_scope=1 for the next one",
     }.get(yama_scope, "Give the container SYS_PTRACE: `--cap-add SYS_PTRACE`, or securityContext.capabilities.add")
-    return CheckResult("warning", f"ptrace is denied{yama}; {_FALLBACK}", remedy)
+    return warning(f"ptrace is denied{yama}; {_FALLBACK}", remedy)
 
 
 def cores(node: Node, allowed: Set[int]) -> Iterator[CheckResult]:
     text = f"this process may run on {len(allowed)} of {node.cores or len(allowed)} cores"
     if len(allowed) <= 2 and len(allowed) < (node.cores or 0):
         remedy = "Ranks and loader workers inherit that. Raise --cpus-per-task, or check taskset and --cpu-bind"
-        yield CheckResult("warning", text, remedy)
+        yield warning(text, remedy)
     else:
-        yield CheckResult("ok", text)
-    if node.quota_cores is not None:
-        text = f"the cgroup's CPU quota is {node.quota_cores:g} cores"
-        if node.quota_cores < len(allowed) / 2:
-            yield CheckResult(
-                "warning",
-                f"{text}, but thread pools size themselves for the {len(allowed)} that they see, and get throttled",
-                "Keep OMP_NUM_THREADS plus num_workers, over all local ranks, within the quota, or raise it",
-            )
-        else:
-            yield CheckResult("ok", text)
+        yield ok(text)
+    if node.quota_cores is None:
+        return
+    text = f"the cgroup's CPU quota is {node.quota_cores:g} cores"
+    if node.quota_cores < len(allowed) / 2:
+        text += f", but thread pools size themselves for the {len(allowed)} that they see, and get throttled"
+        remedy = "Keep OMP_NUM_THREADS plus num_workers, over all local ranks, within the quota, or raise it"
+        yield warning(text, remedy)
+    else:
+        yield ok(text)
 
 
 def shared_memory(node: Node) -> Iterator[CheckResult]:
     if node.shm_free_bytes is None or node.shm_total_bytes is None:
         if os.path.isdir("/dev/shm"):
-            yield CheckResult("ok", "no size limit")
+            yield ok("no size limit")
         else:
-            yield CheckResult("warning", "it is missing, and loader workers need it", "Mount a tmpfs there")
+            yield warning("it is missing, and loader workers need it", "Mount a tmpfs there")
         return
     text = f"{_size(node.shm_free_bytes)} free of {_size(node.shm_total_bytes)}"
     if node.shm_free_bytes >= SMALL_SHM_BYTES:
-        yield CheckResult("ok", text)
+        yield ok(text)
         return
-    remedy = (
-        "Enlarge it: `docker run --shm-size 8g`, or an emptyDir with `medium: Memory` in Kubernetes"
-        if node.shm_total_bytes <= SMALL_SHM_BYTES
-        else "Remove what ended jobs have left there"
-    )
-    yield CheckResult(
-        "warning", f"{text}; loader workers pass batches through it, and hang or die when it is full", remedy
-    )
+    text += "; loader workers pass batches through it, and hang or die when it is full"
+    if node.shm_total_bytes > SMALL_SHM_BYTES:
+        yield warning(text, "Remove what ended jobs have left there")
+    else:
+        remedy = "Enlarge it: `docker run --shm-size 8g`, or an emptyDir with `medium: Memory` in Kubernetes"
+        yield warning(text, remedy)
 
 
 def _size(size: int) -> str:

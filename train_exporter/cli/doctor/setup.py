@@ -1,4 +1,4 @@
-"""Whether the settings in the environment are valid, and the port and folders that they name can be had."""
+"""Checks that the settings in the environment are valid, and that their port and folders can be used."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 
 from train_exporter import settings as declared
-from train_exporter.cli.doctor.check import CheckResult
+from train_exporter.cli.doctor.check import CheckResult, ok, problem, warning
 from train_exporter.outputs.http.access import SecurityError, load_security
 from train_exporter.settings import DEFAULT_PORT, SWITCH, Settings
 from train_exporter.system.deadline import within
@@ -23,15 +23,15 @@ def variables(environ: Mapping[str, str]) -> Iterator[CheckResult]:
         declared.parse_switch(declared.unquoted(environ.get(SWITCH, "")))
     except ValueError:
         problems.append(f"{SWITCH} is {environ[SWITCH]!r}, but must be 1 or 0")
-    findings = [CheckResult("problem", problem, "Correct or unset it") for problem in problems]
-    findings += [CheckResult("warning", line, "Correct or unset it") for line in declared.misspelt_variables(environ)]
+    results = [problem(line, "Correct or unset it") for line in problems]
+    results += [warning(line, "Correct or unset it") for line in declared.misspelt_variables(environ)]
     try:
         load_security(settings)
     except SecurityError as error:
-        findings.append(CheckResult("problem", str(error), "Until that is corrected, a job trains but serves nothing"))
-    # Names only: a notify URL is a secret, and this output gets pasted into tickets.
+        results.append(problem(str(error), "Until that is corrected, a job trains but serves nothing"))
+    # Values are not shown, since a notify URL is a secret and this output gets pasted into tickets.
     given = [name for name in map(declared.variable, declared.DECLARED) if environ.get(name)]
-    yield from findings or [CheckResult("ok", f"valid: {', '.join(given)}" if given else "all at their defaults")]
+    yield from results or [ok(f"valid: {', '.join(given)}" if given else "all at their defaults")]
 
 
 def port(settings: Settings) -> Iterator[CheckResult]:
@@ -45,15 +45,15 @@ def port(settings: Settings) -> Iterator[CheckResult]:
         if error.errno != errno.EADDRINUSE:
             reason = (error.strerror or str(error)).partition(" (while")[0]
             remedy = "Set `listen` to an address of this machine and a port above 1023"
-            yield CheckResult("problem", f"{place} cannot be used: {reason}", remedy)
+            yield problem(f"{place} cannot be used: {reason}", remedy)
         elif number:
             remedy = "Unless it is held by the job that you mean to watch, choose another with `listen`"
-            yield CheckResult("problem", f"{place} is taken, and a port that was set never moves", remedy)
+            yield problem(f"{place} is taken, and a port that was set never moves", remedy)
         else:
             remedy = "Set `discovery_dir` so that Prometheus finds it, or choose a port with `listen`"
-            yield CheckResult("warning", f"{place} is taken, perhaps by a job; the next job will use another", remedy)
+            yield warning(f"{place} is taken, perhaps by a job; the next job will use another", remedy)
     else:
-        yield CheckResult("ok", f"{place} is free")
+        yield ok(f"{place} is free")
 
 
 def folder(setting: str, path: str) -> Iterator[CheckResult]:
@@ -61,15 +61,15 @@ def folder(setting: str, path: str) -> Iterator[CheckResult]:
     try:
         exists = within(FOLDER_SECONDS, path, lambda: _try_writing(path))
     except TimeoutError:
-        yield CheckResult("problem", f"the file system of {path} gave no answer in {FOLDER_SECONDS} s", remedy)
+        yield problem(f"the file system of {path} gave no answer in {FOLDER_SECONDS} s", remedy)
     except OSError as error:
-        yield CheckResult("problem", f"{path} cannot be written: {error.strerror}", remedy)
+        yield problem(f"{path} cannot be written: {error.strerror}", remedy)
     else:
-        yield CheckResult("ok", f"{path} {'is writable' if exists else 'can be made on first use'}")
+        yield ok(f"{path} {'is writable' if exists else 'can be made on first use'}")
 
 
 def _try_writing(path: str) -> bool:
-    """In the folder, or in its nearest ancestor that exists. Tells which it was."""
+    """Writes in the folder, or else in its nearest ancestor that exists. Returns whether the folder exists."""
     nearest = path
     while not os.path.lexists(nearest):
         nearest = os.path.dirname(nearest)

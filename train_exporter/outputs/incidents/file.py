@@ -61,7 +61,7 @@ class IncidentStore:
         self._prune(self._prefix(incident.snapshot.job), path.name)
 
     def _prune(self, prefix: str, current: str) -> None:
-        """Keeps the newest files, and the very first: it often explains the rest."""
+        """Keeps the newest files and the very first, because the first incident often explains the rest."""
         ours = re.compile(re.escape(prefix) + r"_\d{8}T\d{6}\.\d{6}Z\.json")
         with suppress(OSError):
             names = sorted(name for name in os.listdir(self._directory) if ours.fullmatch(name) and name != current)
@@ -70,7 +70,7 @@ class IncidentStore:
 
 
 def public_fields(incident: Incident) -> dict[str, object]:
-    """What scripts may rely on, in incident files and webhook messages alike."""
+    """The fields that scripts may rely on, in incident files and webhook messages alike."""
     return {
         "job": incident.snapshot.job,
         "detected_at": incident.detected_at,
@@ -85,49 +85,37 @@ def verdict_fields(verdict: Verdict) -> dict[str, object]:
         "kind": verdict.kind,
         "cause": verdict.cause,
         "culprits": sorted(verdict.culprits),
-        "timeout_seconds": encode(verdict).get("timeout_seconds"),
+        "timeout_seconds": encode(verdict.timeout_seconds),
         "summary": verdict.summary,
-        "ranks": [
-            {"rank": suspect.rank, "host": suspect.host, "where": None} | encode(suspect)
-            for suspect in verdict.suspects
-        ],
+        "ranks": [{"rank": each.rank, "host": each.host, "where": encode(each.where)} for each in verdict.suspects],
     }
 
 
 def dump(incident: Incident) -> bytes:
-    """As much of the evidence as fits in `MOST_BYTES`."""
+    """The file's content, with as much of the evidence as fits in `MOST_BYTES`."""
     head = public_fields(incident) | {"verdict": encode(incident.verdict)}
-    for ranks in _ever_less(culprits_first(incident.snapshot, incident.verdict)):
+    for ranks in _shrinking(culprits_first(incident.snapshot, incident.verdict)):
         snapshot = replace(incident.snapshot, ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)))
         if len(data := dump_document(head | {"snapshot": encode(snapshot)})) <= MOST_BYTES:
             return data
     return dump_document(public_fields(incident))
 
 
-def _ever_less(ranks: list[Rank]) -> Iterator[list[Rank]]:
-    """The ranks at the front keep their evidence longest."""
+def _shrinking(ranks: list[Rank]) -> Iterator[list[Rank]]:
+    """Yields ever smaller versions of the ranks. Those at the front of the list keep their detail longest."""
     if len(ranks) <= 256:
         yield ranks
         yield ranks[:4] + [replace(rank, timeline=()) for rank in ranks[4:]]
-    yield ranks[:4] + [_bare(rank) for rank in ranks[4:1024]]
-    yield ranks[:1] + [_bare(rank) for rank in ranks[1:256]]
-    yield [_bare(rank) for rank in ranks[:16]]
+    yield ranks[:4] + [_without_detail(rank) for rank in ranks[4:1024]]
+    yield ranks[:1] + [_without_detail(rank) for rank in ranks[1:256]]
+    yield [_without_detail(rank) for rank in ranks[:16]]
 
 
-def _bare(rank: Rank) -> Rank:
-    process = rank.process and replace(
-        rank.process, threads=(), profile=(), stacks_missing="left out of the file, for size"
-    )
-    failure = rank.failure and replace(
-        rank.failure, message=rank.failure.message[:500], frames=rank.failure.frames[:10]
-    )
-    return replace(
-        rank,
-        process=process,
-        failure=failure,
-        workers=(),
-        awaited_worker=None,
-        timeline=(),
-        recent_intervals=(),
-        last_ops=rank.last_ops[-3:],
-    )
+def _without_detail(rank: Rank) -> Rank:
+    process, failure = rank.process, rank.failure
+    if process:
+        process = replace(process, threads=(), profile=(), stacks_missing="left out of the file, for size")
+    if failure:
+        failure = replace(failure, message=failure.message[:500], frames=failure.frames[:10])
+    rank = replace(rank, process=process, failure=failure, last_ops=rank.last_ops[-3:])
+    return replace(rank, workers=(), awaited_worker=None, timeline=(), recent_intervals=())

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from urllib.parse import urlsplit
 
 from train_exporter.model.incident import Incident
@@ -14,15 +15,13 @@ from train_exporter.model.wording import capitalised
 from train_exporter.outputs.codec import FORMAT
 from train_exporter.outputs.incidents.file import public_fields
 from train_exporter.outputs.report.facts import ending
+from train_exporter.system.health import Health
 from train_exporter.system.retry_queue import DeliveryError, RetryQueue
 from train_exporter.system.terminal import printable
 
-if TYPE_CHECKING:
-    from train_exporter.system.health import Health
-
 Receiver = Literal["alertmanager", "slack", "webhook"]
 
-# Severity and summary, as in the alert rules.
+# Each alert's severity and summary, which must match the rules in alerts/.
 ALERTS = {
     "TrainingStalled": ("critical", "A training job has stopped making progress."),
     "TrainingJobDown": ("warning", "A training job is gone or keeps crashing, and neither finished nor was cancelled."),
@@ -30,13 +29,13 @@ ALERTS = {
     "TrainingNearTimeout": ("warning", "Ranks have used much of a collective's timeout."),
 }
 _REPOST_SECONDS = 60.0
-_ALERT_LIFE_SECONDS = 300.0  # an alert ends by itself this long after we were killed
+_ALERT_LIFE_SECONDS = 300.0  # if the watcher is killed, Alertmanager ends the alert this long after its last post
 _SHORTEST_ALERT_SECONDS = 90.0  # Alertmanager tells nobody of an alert that ends within `group_wait`
 
 
 @dataclass
 class _Announced:
-    alert: str  # fixed, since it is part of the alert's identity
+    alert: str  # the name must not change, or Alertmanager would take it for a new alert
     at: float
     repost_at: float
     ended: bool = False
@@ -93,7 +92,7 @@ class Notifier:
 
 
 def receiver_of(url: str) -> tuple[Receiver, str]:
-    """What is behind a URL, and where to post."""
+    """Guesses from a URL which kind of receiver it is, and returns that with the URL to post to."""
     try:
         parts = urlsplit(url)
         host, port, path = parts.hostname or "", parts.port, parts.path.rstrip("/")
@@ -118,23 +117,21 @@ def alert_name(incident: Incident) -> str:
 
 
 def _host(url: str) -> str:
-    try:
+    """Names the receiver in the log without giving away any secret in its URL."""
+    with suppress(ValueError):
         parts = urlsplit(url)
-        # With an unescaped slash in a password, what looks like the host is part of the secret.
-        return (
-            "the notify URL" if "@" in parts.path + parts.query + parts.fragment else parts.hostname or "the notify URL"
-        )
-    except ValueError:
-        return "the notify URL"
+        # If a password has an unescaped slash, what looks like the host is part of the secret.
+        if parts.hostname and "@" not in parts.path + parts.query + parts.fragment:
+            return parts.hostname
+    return "the notify URL"
 
 
 def _alert(incident: Incident, state: _Announced, status: str) -> dict[str, object]:
+    ends = time.time()
     if status == "firing":
-        ends = time.time() + _ALERT_LIFE_SECONDS
+        ends += _ALERT_LIFE_SECONDS
     elif incident.outcome in ("aborted", "ended", "restarted"):
-        ends = max(time.time(), state.at + _SHORTEST_ALERT_SECONDS)
-    else:
-        ends = time.time()
+        ends = max(ends, state.at + _SHORTEST_ALERT_SECONDS)
     severity, summary = ALERTS[state.alert]
     return {
         "labels": {"alertname": state.alert, "severity": severity, "train_job": incident.snapshot.job},
@@ -158,6 +155,6 @@ def _slack_message(incident: Incident, alert: str, status: str) -> dict[str, obj
         text = f"{alert}: {job}\n{summary}"
     else:
         text = f"{alert} is over: {job}\n{capitalised(ending(incident))}. It was: {summary}"
-    # Mentions and links need angle brackets, or Slack's own parsing.
+    # A job's name must not mention anyone or make a link. Those need angle brackets, or Slack's own parsing.
     escaped = text[:3000].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return {"text": escaped, "mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
