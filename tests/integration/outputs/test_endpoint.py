@@ -86,6 +86,11 @@ def test_a_malformed_header_cannot_hide_a_proxy(served):
         assert sock.recv(12) == b"HTTP/1.1 400"
 
 
+@pytest.mark.parametrize("kind", ["message/rfc822", "multipart/mixed; boundary*=idna''%ff"])
+def test_a_requests_content_type_is_not_interpreted(served, kind):
+    assert get(served.port, "/healthz", {"Content-Type": kind}).status == 200
+
+
 def test_a_request_may_arrive_in_pieces_but_not_for_ever(served, monkeypatch):
     with ExitStack() as stack:
         slow = connect(stack, served.port, b"GET /healthz HTTP/1.1\r\n\r")

@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from http.client import HTTPMessage
 from http.server import BaseHTTPRequestHandler
 from io import BytesIO
 
@@ -21,10 +22,16 @@ _TLS_FIRST_BYTE = b"\x16"
 _COMMON_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"), ("Connection", "close"))
 
 
+class _Headers(HTTPMessage):
+    def get_content_type(self) -> str:
+        return "text/plain"  # for a multipart type, the parser would import whatever codec the caller names
+
+
 class _Handler(BaseHTTPRequestHandler):
     """The standard library's handler, on buffers in memory so that it never waits for a caller."""
 
     protocol_version = request_version = "HTTP/1.1"
+    MessageClass = _Headers
     wfile: BytesIO
 
     def __init__(self, received: bytes = b"") -> None:
