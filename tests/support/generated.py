@@ -1,10 +1,14 @@
-"""The golden scrape and docs/metrics.md. After changing a metric: python -m tests.support.generated"""
+"""The golden scrape, and the tables of metrics, settings and alerts in docs/.
+
+After changing a metric, a setting or an alert, refresh them all: python -m tests.support.generated
+"""
 
 import re
 from dataclasses import fields, replace
 from pathlib import Path
 
 from tests.support import samples
+from tests.support.doc_tables import with_fresh_tables
 from train_exporter.model.board_values import BoardValues
 from train_exporter.outputs.metrics.catalog import COMPACT_ABOVE_RANKS, LONGEST_LABEL, SECTIONS
 from train_exporter.outputs.metrics.exposition import render
@@ -17,20 +21,22 @@ INTRODUCTION = f"""\
 
 <!-- Generated from train_exporter/outputs/metrics/ by `python -m tests.support.generated`. -->
 
-`/metrics` serves every rank of a job on one node, in the Prometheus text format or in OpenMetrics.
+`/metrics` serves the metrics of all ranks of a job on one node, in the Prometheus text format or in OpenMetrics. The
+[glossary](glossary.md) explains the terms that are used below.
 
-- Every series carries `train_job`. A rank's series also carry `rank`, and a watcher's carry `host`.
-- None carries `job`, `instance`, `namespace`, `pod` or `container`, which belong to Prometheus.
-- An unknown value is absent, never zero. A rank that has ended keeps its final counters and loses its ages.
-- Ages are measured on the node with a monotonic clock, so clock skew does not affect them.
-- Label values are cut to {LONGEST_LABEL} characters, and control characters in them show as escapes.
-- Jobs of more than {COMPACT_ABOVE_RANKS:,} ranks export only the metrics marked as compact, with which every alert
-  works. `--compact on` or `off` overrides that. [Scale](scale.md) has the series counts.
-- GPU readings older than a minute are left out, since NVML can hang.
-- The GPU's clock may time only a sample of steps. Take counts and rates of ops from `clock="host"`, and only means
-  and quantiles from `clock="device"`.
-- To keep a rank to about 120 series, collectives get buckets only as far as there is room: the device's clock first,
-  and the common ops first. With five kinds of op on both clocks there is none. Counts and sums always stay.
+- Every series has the label `train_job`. A series about a rank also has `rank`, and one about a node has `host`.
+- No series has `job`, `instance`, `namespace`, `pod` or `container`, since Prometheus sets those labels itself.
+- A value that is unknown is absent, never zero. When a rank ends, its counters keep their final values, and its `_age_`
+  metrics disappear.
+- Ages are measured on the node with a monotonic clock, so it does not matter if the nodes' clocks differ.
+- Label values are cut to {LONGEST_LABEL} characters, and control characters in them are escaped.
+- Jobs of more than {COMPACT_ABOVE_RANKS:,} ranks use [compact mode](scale.md), unless `--compact on` or `off`
+  overrides that. The Compact column says whether a metric is then kept (yes), kept in part (reduced) or dropped.
+- GPU readings that are older than a minute are left out, since NVML can hang.
+- [The GPU's clock](nccl.md#durations) may time only a sample of steps. So take counts and rates of ops from
+  `clock="host"`, and use `clock="device"` only for means and quantiles.
+- A rank is kept to about 120 series, so not every collective gets histogram buckets. The GPU's clock and the common
+  ops get them first. With five kinds of op on both clocks, none does. Counts and sums are always exported.
 
 | To see | Query |
 |---|---|
@@ -74,7 +80,12 @@ def reference():
     return "\n".join(lines)
 
 
-FILES = {"tests/fixtures/golden.prom": golden_scrape, "docs/metrics.md": reference}
+FILES = {
+    "tests/fixtures/golden.prom": golden_scrape,
+    "docs/metrics.md": reference,
+    "docs/settings.md": lambda: with_fresh_tables(ROOT / "docs/settings.md"),
+    "docs/alerts.md": lambda: with_fresh_tables(ROOT / "docs/alerts.md"),
+}
 
 if __name__ == "__main__":
     for name, make in FILES.items():
