@@ -11,12 +11,12 @@ import argparse
 import contextlib
 import statistics
 import time
-from types import SimpleNamespace
 
 import torch
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
+from train_exporter.rank.context import Context
 from train_exporter.rank.patching import Patches
 from train_exporter.rank.probes import backward, loader, steps
 from train_exporter.rank.recorder import Recorder
@@ -28,15 +28,12 @@ class IdleOptimizer(torch.optim.Optimizer):
 
 
 def microseconds_a_step(tracing, count):
-    def failed(probe, error):
-        raise error
-
     recorder, patches = Recorder(Board(), time.monotonic(), tracing), Patches()
-    exporter = SimpleNamespace(recorder=recorder, patches=patches, tracing=tracing, torch=torch, failed=failed)
-    exporter.guard = lambda probe: contextlib.nullcontext()
+    context = Context(patches, lambda: recorder, tracing)
+    context.torch, context.recorder = torch, recorder
     patches.replace(torch.autograd.graph, "_engine_run_backward", lambda: None)
-    backward.install(exporter, torch)
-    steps.install(exporter, torch)
+    backward.install(context)
+    steps.install(context)
     optimizer, run_backward = IdleOptimizer([torch.zeros(1)], {}), torch.autograd.graph._engine_run_backward
 
     def train(steps):
@@ -52,6 +49,7 @@ def microseconds_a_step(tracing, count):
     seconds = time.thread_time() - began
     assert recorder.slots[layout.STEPS] == count + 20
     assert recorder.slots[layout.RING_HEAD] == (4 * (count + 20) if tracing else 0)
+    assert not context.first_errors
     patches.undo()
     recorder.board.close()
     return seconds / count * 1e6

@@ -41,7 +41,7 @@ class _Attachment:
         return self._exporter
 
     def configure(self, given: dict[str, object]) -> None:
-        """Later settings count as long as this process has not become a rank."""
+        """Settings from a later `start()` take effect only if this process has not yet become a rank."""
         self._given.update(given)
 
     def remove(self) -> None:
@@ -56,7 +56,7 @@ class _Attachment:
 
     def _child_returned(self, error: BaseException | None) -> None:
         if self._exporter is not None:
-            self._exporter.returned(error)
+            self._exporter.child_returned(error)
 
 
 _attachment: _Attachment | None = None
@@ -69,7 +69,7 @@ def _serve_on_thread(listener: object) -> object:
 
 
 def from_environment() -> None:
-    """Called by the .pth file, and so must not raise."""
+    """Python runs this at start-up, through train_exporter.pth, so it must not raise."""
     unpack_on_arrival()
     value = os.environ.get("TRAIN_EXPORTER", "").strip().strip("\"'").lower()
     if value in ("1", "true", "yes", "on"):
@@ -106,22 +106,20 @@ def stop() -> None:
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Ends a step. Once this has been called, optimizers no longer count steps."""
     if _attachment is not None:
-        from train_exporter.rank.manual import end_step
-
-        end_step(_attachment.exporter(), samples, tokens)
+        _attachment.exporter().end_step(samples, tokens)
 
 
 def phase(name: str, limit_seconds: float | None = None) -> Phase:
-    """A context manager or decorator that names a stretch of work, in which `limit_seconds` replaces the limit."""
+    """Names a stretch of work, as a context manager or decorator. In it, `limit_seconds` is the stall limit."""
     from train_exporter.rank.manual import Phase
 
-    return Phase(lambda: _attachment.exporter() if _attachment else None, name, limit_seconds)
+    return Phase(lambda: _attachment.exporter().context if _attachment else None, name, limit_seconds)
 
 
 def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:
-    """Times input that is no DataLoader."""
+    """Wraps a source of batches that is not a DataLoader, so that waits for it count as input."""
     if _attachment is None:
         return iterable
     from train_exporter.rank.manual import watched
 
-    return watched(_attachment.exporter(), iterable)
+    return watched(_attachment.exporter().context, iterable, watch)

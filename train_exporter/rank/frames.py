@@ -1,4 +1,4 @@
-"""Stacks as function, file and line, and never a variable."""
+"""Reads Python stacks inside the rank. It takes function, file and line, and never a variable."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-MOST_FRAMES = 64
-_MOST_ISSUER_DEPTH = 24
-_TORCH, _LIBRARY, _SCRIPT = range(3)
+from train_exporter.rank.torch_compat import C10D
 
-Issuer = Sequence[tuple[CodeType, int]]  # with the offset of the running instruction
+MOST_FRAMES = 64
+_MOST_DEPTH = 24
+_TORCH_OR_US, _LIBRARY, _SCRIPT = range(3)
+
+CallSite = Sequence[tuple[CodeType, int]]  # innermost first, with bytecode offsets, which are cheaper than lines
 
 
 def describe_frame(frame: FrameType, line: int | None) -> tuple[str, str, int]:
@@ -21,7 +23,7 @@ def describe_frame(frame: FrameType, line: int | None) -> tuple[str, str, int]:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """A collection inside `sys._current_frames` can deadlock Python 3.11 (cpython issue 106883)."""
+    """Garbage collection in here can deadlock Python 3.11: https://github.com/python/cpython/issues/106883"""
     collecting = gc.isenabled() and sys.version_info[:2] == (3, 11)
     if collecting:
         gc.disable()
@@ -40,7 +42,7 @@ def describe_stack(frame: FrameType | None, most: int = MOST_FRAMES) -> list[tup
     return frames
 
 
-class IssuerFinder:
+class CallSiteFinder:
     """Finds the line that issued an op. On a GPU the thread has long moved on when the op turns out to be stuck."""
 
     def __init__(self, torch: Any) -> None:
@@ -51,12 +53,12 @@ class IssuerFinder:
         )
         self._origins: dict[str, int] = {}
 
-    def find(self, depth: int) -> Issuer:
-        """The first frame outside torch, and if that is a library's, the script's own. No frame object is kept."""
+    def find(self, depth: int) -> CallSite:
+        """Returns the first frame outside torch, and the script's too if that is a library's."""
         frame: FrameType | None = sys._getframe(depth)
-        found: Issuer = ()
+        found: CallSite = ()
         origins = self._origins
-        for _ in range(_MOST_ISSUER_DEPTH):
+        for _ in range(_MOST_DEPTH):
             if frame is None:
                 break
             code = frame.f_code
@@ -70,28 +72,30 @@ class IssuerFinder:
         return found
 
     def _classify(self, file: str) -> int:
-        origin = _TORCH if file.startswith(self._own) else _LIBRARY if file.startswith(self._libraries) else _SCRIPT
+        origin = _LIBRARY if file.startswith(self._libraries) else _SCRIPT
+        if file.startswith(self._own):
+            origin = _TORCH_OR_US
         if len(self._origins) < 4096:
             self._origins[file] = origin
         return origin
 
 
-def describe_issuer(issuer: Issuer) -> list[tuple[str, str, int]]:
+def describe_call_site(call_site: CallSite) -> list[tuple[str, str, int]]:
     def line(code: CodeType, offset: int) -> int:
         return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
 
-    return [(code.co_name[:100], code.co_filename[-300:], line(code, offset)) for code, offset in issuer]
+    return [(code.co_name[:100], code.co_filename[-300:], line(code, offset)) for code, offset in call_site]
 
 
 def is_in_distributed_api(frame: FrameType | None) -> bool:
-    """Whether the frame is that of `dist.all_reduce` or one of its kin."""
-    return frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    """Whether the frame is that of one of torch.distributed's functions, such as `all_reduce`."""
+    return frame is not None and frame.f_globals.get("__name__") == C10D
 
 
-def is_still_calling(issuer: Issuer, frame: FrameType | None) -> bool:
+def is_still_calling(call_site: CallSite, frame: FrameType | None) -> bool:
     """Whether the stack that ends in `frame` is inside the call that issued an op."""
     while frame is not None:
-        if (frame.f_code, frame.f_lasti) == issuer[0]:
+        if (frame.f_code, frame.f_lasti) == call_site[0]:
             return True
         frame = frame.f_back
     return False

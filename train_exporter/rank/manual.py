@@ -7,35 +7,34 @@ from contextlib import ContextDecorator
 from numbers import Real
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from train_exporter.board import layout
 from train_exporter.model.vocabulary import PHASES
+from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.probes.batch_sizes import leading_size
 from train_exporter.rank.probes.loader import begin_wait, count_batch, end_wait
 from train_exporter.rank.recorder import Recorder
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
+from train_exporter.settings import parse_setting
 
 Batch = TypeVar("Batch")
 
 
-def end_step(exporter: Exporter, samples: object, tokens: object) -> None:
-    if (recorder := exporter.recorder or exporter.activate()) is None:
+def end_step(context: Context, samples: object, tokens: object) -> None:
+    if (recorder := context.recorder or context.activate()) is None:
         return
     slots = recorder.slots
     if not recorder.manual_steps:
-        # What optimizers counted so far was part of this first step.
+        # From now on only this call counts steps, and those that optimizers have counted were part of the first.
         recorder.manual_steps = True
         recorder.step_began -= slots[layout.STEP_HISTOGRAM]
         for slot in (layout.STEPS, *range(layout.STEP_HISTOGRAM, layout.STEP_HISTOGRAM + layout.HISTOGRAM_SLOTS)):
             slots[slot] = 0
-        with exporter.guard("device"):
-            device.publish_choice(exporter, recorder)
-    if get_ident() != recorder.thread:
-        recorder.adopt_thread()
+        with context.guard("device"):
+            device.follow_gpu_in_use(context, recorder)
+    if get_ident() != recorder.training_thread:
+        recorder.set_training_thread()
     recorder.end_step(monotonic())
     try:
         if tokens is not None:
@@ -45,7 +44,7 @@ def end_step(exporter: Exporter, samples: object, tokens: object) -> None:
             slots[layout.SAMPLES] = counted + _amount("samples", samples)
             recorder.manual_samples = True
     except (TypeError, ValueError, RuntimeError) as error:
-        exporter.failed("steps", error)
+        context.failed("steps", error)
 
 
 def _amount(name: str, value: Any) -> float:
@@ -58,19 +57,19 @@ def _amount(name: str, value: Any) -> float:
 
 
 class Phase(ContextDecorator):
-    def __init__(self, find_exporter: Callable[[], Exporter | None], name: object, limit_seconds: object) -> None:
-        self._find_exporter, self._name, self._limit_seconds = find_exporter, name, limit_seconds
+    def __init__(self, find_context: Callable[[], Context | None], name: object, limit_seconds: object) -> None:
+        self._find_context, self._name, self._limit_seconds = find_context, name, limit_seconds
         self._open: list[tuple[Recorder, tuple[int, float], float] | None] = []
 
     def __enter__(self) -> None:
         self._open.append(None)
-        exporter = self._find_exporter()
-        if exporter is None or (recorder := exporter.recorder or exporter.activate()) is None:
+        context = self._find_context()
+        if context is None or (recorder := context.recorder or context.activate()) is None:
             return
         limit_seconds = 0.0
-        with exporter.guard("lifecycle"):
+        with context.guard("lifecycle"):
             limit_seconds = 0.0 if self._limit_seconds is None else _limit(self._limit_seconds)
-        with exporter.guard("lifecycle"):
+        with context.guard("lifecycle"):
             entry = (_phase_index(recorder, str(self._name)), limit_seconds)
             recorder.declared.append(entry)
             self._open[-1] = recorder, entry, _publish_declared(recorder)
@@ -85,8 +84,6 @@ class Phase(ContextDecorator):
 
 
 def _limit(value: Any) -> float:
-    from train_exporter.settings import parse_setting
-
     return 1e12 if value == float("inf") else float(parse_setting("grace", value, "limit_seconds"))
 
 
@@ -108,35 +105,34 @@ def _publish_declared(recorder: Recorder) -> float:
     slots[layout.PROGRESS_AT] = now = monotonic()
     slots[layout.DECLARED_PHASE] = declared[-1][0] if declared else 0
     slots[layout.DECLARED_LIMIT] = next((limit for _, limit in reversed(declared) if limit), 0)
-    recorder.apply_base(now)
+    recorder.update_default_phase(now)
     return now
 
 
-def watched(exporter: Exporter, iterable: Iterable[Batch]) -> Iterable[Batch]:
+def watched(context: Context, iterable: Iterable[Batch], watch: Callable[..., Any]) -> Iterable[Batch]:
+    """`watch` is the public function, which a pickled copy calls to wrap the iterable again."""
     if isinstance(iterable, Iterator):
-        return _WatchedIterator(exporter, iterable)
+        return _WatchedIterator(context, iterable, watch)
     wrapper: Any = _WatchedSized if isinstance(iterable, Sized) else _Watched
-    if exporter.torch is not None and isinstance(iterable, dataset := exporter.torch.utils.data.IterableDataset):
-        wrapper = type(wrapper.__name__, (wrapper, dataset), {})  # a DataLoader goes by the type
-    return cast("Iterable[Batch]", wrapper(exporter, iterable))
+    if context.torch is not None and isinstance(iterable, dataset := context.torch.utils.data.IterableDataset):
+        wrapper = type(wrapper.__name__, (wrapper, dataset), {})  # DataLoader checks its dataset's type
+    return cast("Iterable[Batch]", wrapper(context, iterable, watch))
 
 
 class _Watched(Generic[Batch]):
-    """Can be iterated again, and has the attributes of what it wraps."""
+    """Wraps an iterable that can be iterated many times, and has its attributes."""
 
-    def __init__(self, exporter: Exporter, iterable: Any) -> None:
-        self._exporter, self._iterable = exporter, iterable
+    def __init__(self, context: Context, iterable: Any, watch: Callable[..., Any]) -> None:
+        self._context, self._iterable, self._watch = context, iterable, watch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterable"), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from train_exporter.attach import watch
-
-        return watch, (self._iterable,)
+        return self._watch, (self._iterable,)
 
     def __iter__(self) -> Iterator[Batch]:
-        return _WatchedIterator(self._exporter, iter(self._iterable))
+        return _WatchedIterator(self._context, iter(self._iterable), self._watch)
 
 
 class _WatchedSized(_Watched[Batch]):
@@ -152,17 +148,18 @@ class _WatchedIterator(_Watched[Batch]):
         return self
 
     def __next__(self) -> Batch:
-        exporter = self._exporter
-        recorder = exporter.recorder or exporter.activate()
-        if recorder is None or (entered := begin_wait(recorder, began := monotonic())) is None:
+        context = self._context
+        recorder, began = context.recorder or context.activate(), monotonic()
+        if recorder is None or (entered := begin_wait(recorder, began)) is None:
             return next(self._iterable)  # type: ignore[no-any-return]
         recorder.manual_input |= entered
         try:
             batch: Batch = next(self._iterable)
         finally:
-            end_wait(recorder, entered, now := monotonic())
+            now = monotonic()
+            end_wait(recorder, entered, now)
         try:
             count_batch(recorder, began, now, leading_size(batch))
         except Exception as error:
-            exporter.failed("loader", error)
+            context.failed("loader", error)
         return batch

@@ -1,4 +1,4 @@
-"""Reversible changes to other modules, made when those have been imported."""
+"""Reversible changes to other modules. Every process of a job imports this at start-up, so it imports nothing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Patches:
-    """Also a `sys.meta_path` finder, which finds nothing itself but learns when an awaited module has run."""
+    """Keeps the undo of each change. For `after_import` it is also a `sys.meta_path` finder that defers to the rest."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -28,19 +28,21 @@ class Patches:
             self._undo.pop()()
 
     def replace(self, owner: Any, name: str, new: object) -> None:
-        """If someone wraps `new` in turn, it stays in place at undo, so it must then pass calls through."""
+        """If another tool wraps `new` in turn, `undo` cannot remove it, so it must pass calls on once we are off."""
         missing = object()
         old = vars(owner).get(name, missing)
         setattr(owner, name, new)
 
         def restore() -> None:
-            if vars(owner).get(name) is new:
-                delattr(owner, name) if old is missing else setattr(owner, name, old)
+            if vars(owner).get(name) is new and old is missing:
+                delattr(owner, name)
+            elif vars(owner).get(name) is new:
+                setattr(owner, name, old)
 
         self.on_undo(restore)
 
     def replace_everywhere(self, module: Any, name: str, new: object) -> None:
-        """Also in every module that has done `from module import name`."""
+        """Replaces a function in its module, and in every module that has run `from module import name`."""
         old = getattr(module, name)
         _rebind(name, old, new)
         self.on_undo(lambda: _rebind(name, new, old))
@@ -56,7 +58,7 @@ class Patches:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self._awaited or name in self._finding:
             return None
-        self._finding.add(name)  # other hooks of this kind ask all finders again
+        self._finding.add(name)  # another tool's finder may defer to us in turn, which would never end
         try:
             finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)

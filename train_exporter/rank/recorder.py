@@ -1,84 +1,89 @@
-"""What all probes of a rank share: its board, its phase, its steps and its progress."""
+"""The state that all probes of a rank share: its board, its phase and its steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from threading import Thread, get_ident, get_native_id
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
-from train_exporter.board.layout import (
-    EVENT_PHASE,
-    EVENT_STEP,
-    PHASE,
-    PHASE_SECONDS,
-    PHASE_SINCE,
-    PROGRESS_AT,
-    STEP_AT,
-    STEP_HISTOGRAM,
-    STEPS,
-)
+from train_exporter.board.layout import EVENT_PHASE, EVENT_STEP, PHASE, PHASE_SECONDS, PHASE_SINCE, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPUTE, PEERS, STARTUP
 
-if TYPE_CHECKING:
-    from train_exporter.rank.probes.collectives.ledger import Ledger
-    from train_exporter.rank.probes.collectives.op import Captured
-    from train_exporter.rank.probes.cuda.clock import DeviceClock
+Part = TypeVar("Part")
 
 
 class Recorder:
-    """Phases follow the training thread alone: the one that last ran a backward pass or took a step."""
+    """Phases describe the training thread alone, which is the one that last ran a backward pass or took a step.
+
+    Between our hooks the rank is in its default phase: the innermost open `train_exporter.phase`, or else its stage
+    (startup, compute or finishing). A hook enters another phase, such as input, for the length of one call.
+    """
 
     def __init__(self, board: Board, started_at: float, tracing: bool) -> None:
         self.board = board
         self.slots = slots = board.slots
-        self.tracing = tracing  # keep every event, and not only collectives
-        self.ledger: Ledger | None = None
-        self.device: DeviceClock | None = None
-        self.tried_device = False
-        self.captured: list[Captured] | None = None  # while a CUDA graph is being captured, its ops
-        self.thread = 0
-        self.base = STARTUP  # the phase between our hooks
-        self.phase = STARTUP
-        self.declared: list[tuple[int, float]] = []  # the open user phases, with their limits
+        self.tracing = tracing  # put every event in the board's ring, and not only collectives
+        self.training_thread = 0
+        self.phase = self.default_phase = self.stage = STARTUP
+        self.declared: list[tuple[int, float]] = []  # the open `train_exporter.phase` blocks, with their limits
         self.phase_names: dict[str, int] = {}
-        self.undeclared_base = STARTUP
-        self.backward_depth = 0
-        self.reading: set[int] = set()  # the threads that are waiting for a batch
-        self.worked = 0.0  # when the last batch, backward pass or send/recv came, or 0 if none since the last step
-        self.manual_steps = self.manual_samples = self.manual_input = False
+        self.in_backward = False
+        self.threads_in_loader: set[int] = set()
         self.step_began = 0.0
-        self.failed_with = 0, 0.0  # the id of the exception on the board, and when it was first seen
-        self.rendezvous_calls = 0
-        self.put_off: list[Callable[[], object]] = []  # signal handlers that wait for the end of the backward pass
-        self.on_end: list[Callable[[], None]] = []  # for when the process stops being a rank, as in a forked child
-        self.making_group = False  # torch then changes maps that the flight recorder reads without a lock
-        self.tasks: list[tuple[str, Callable[[float], None]]] = []  # for the housekeeping thread, with their probes
-        slots[layout.STARTED_AT] = slots[PHASE_SINCE] = slots[STEP_AT] = started_at
-        slots[PROGRESS_AT] = slots[layout.HEARTBEAT_AT] = monotonic()
-        self.adopt_thread()
+        self.worked_at = 0.0  # the time of the last batch, backward pass, send or recv of this step; 0 before one
+        self.manual_steps = self.manual_samples = self.manual_input = False  # the script reports these itself
+        self.failure_id, self.failure_at = 0, 0.0  # the exception on the board, and when it was first seen
+        self.rendezvous_calls, self.in_rendezvous = 0, False  # calls that make a process group
+        self.deferred_handlers: list[Callable[[], object]] = []  # see signals.py
+        self.parts: dict[type, Any] = {}  # the probes' own state for this rank, by its class
 
-    def adopt_thread(self, thread: Thread | None = None) -> None:
-        self.thread = (thread and thread.ident) or get_ident()
+        # Probes add their callbacks here. A float argument is the time. The first five must not raise.
+        self.on_phase_began: list[Callable[[int], object]] = []
+        self.on_phase_ended: list[Callable[[int, float], object]] = []
+        self.on_backward_began: list[Callable[[], object]] = []
+        self.on_backward_ended: list[Callable[[float], object]] = []
+        self.on_step_ended: list[Callable[[float], object]] = []
+        self.on_return: list[Callable[[], object]] = []  # the script has ended, though the process may live on
+        self.on_close: list[Callable[[], object]] = []
+        self.on_fork: list[Callable[[], object]] = []  # in the child, which is not this rank
+        # These run on the housekeeping thread: tasks at each tick, and the others when the watcher asks by name.
+        self.tasks: list[tuple[str, Callable[[float], object]]] = []  # each with its probe's name
+        self.on_request: dict[str, Callable[[float], object]] = {}
+
+        slots[layout.STARTED_AT] = slots[PHASE_SINCE] = slots[layout.STEP_AT] = started_at
+        slots[PROGRESS_AT] = slots[layout.HEARTBEAT_AT] = monotonic()
+        self.set_training_thread()
+
+    def part(self, kind: type[Part]) -> Part | None:
+        return self.parts.get(kind)
+
+    def set_training_thread(self, thread: Thread | None = None) -> None:
+        """The default is the calling thread."""
+        self.training_thread = (thread and thread.ident) or get_ident()
         self.slots[layout.TRAINING_THREAD] = (thread and thread.native_id) or get_native_id()
 
     def enter(self, phase: int, now: float) -> bool:
-        """Begins a phase unless an outer one is running. If this returns True, call `leave`."""
-        if self.phase != self.base or get_ident() != self.thread:
+        """Begins a phase, unless another hook has begun one. If this returns True, the caller must call `leave`."""
+        if self.phase != self.default_phase or get_ident() != self.training_thread:
             return False
         self._switch(phase, now)
-        if self.device is not None:
-            self.device.phase_began(phase)
+        for callback in self.on_phase_began:
+            callback(phase)
         return True
+
+    def enter_peers_phase(self) -> bool:
+        """Like `enter`. Waiting for peers during start-up counts as start-up."""
+        return self.default_phase != STARTUP and self.enter(PEERS, monotonic())
 
     def leave(self, now: float) -> None:
         if self.tracing and self.phase != PEERS:
             self.board.add_event(EVENT_PHASE + self.phase, self.slots[PHASE_SINCE], now)
-        if self.device is not None:
-            self.device.phase_ended(self.phase, now)
-        self._switch(self.base, now)
+        for callback in self.on_phase_ended:
+            callback(self.phase, now)
+        self._switch(self.default_phase, now)
 
     def _switch(self, phase: int, now: float) -> None:
         slots = self.slots
@@ -86,42 +91,42 @@ class Recorder:
         slots[PHASE_SINCE] = now
         slots[PHASE] = self.phase = phase
 
-    def set_base(self, phase: int, now: float) -> None:
-        self.undeclared_base = phase
-        self.apply_base(now)
+    def set_stage(self, stage: int, now: float) -> None:
+        self.stage = stage
+        self.update_default_phase(now)
 
-    def apply_base(self, now: float) -> None:
-        base = self.declared[-1][0] if self.declared else self.undeclared_base
-        if self.phase == self.base:
-            self._switch(base, now)
-        self.base = base
+    def update_default_phase(self, now: float) -> None:
+        phase = self.declared[-1][0] if self.declared else self.stage
+        if self.phase == self.default_phase:
+            self._switch(phase, now)
+        self.default_phase = phase
 
     def begin_training(self, now: float) -> None:
         """Start-up is over, or training has resumed after the process group was destroyed."""
         self.step_began = now
-        self.set_base(COMPUTE, now)
+        self.set_stage(COMPUTE, now)
 
     def count_as_waiting(self, seconds: float, now: float) -> None:
-        """Moves the last `seconds` of the running phase to waiting for peers, which was not known in time."""
-        if self.phase == self.base:
+        """Moves the last `seconds` of the default phase to the peers phase, for a wait that no hook saw begin."""
+        if self.phase == self.default_phase:
             slots = self.slots
-            if seconds > now - (since := slots[PHASE_SINCE]):
-                seconds = now - since
-            slots[PHASE_SINCE] = since + seconds
+            seconds = min(seconds, now - slots[PHASE_SINCE])
+            slots[PHASE_SINCE] += seconds
             slots[PHASE_SECONDS + PEERS] += seconds
 
     def end_step(self, now: float) -> None:
-        if self.undeclared_base != COMPUTE:
+        if self.stage != COMPUTE:
             self.begin_training(now)
-        if self.reading or self.phase != self.base:  # a signal's exception may have cut one of our hooks short
-            self.reading.discard(self.thread)
-            self._switch(self.base, now)
-        slots, began = self.slots, self.step_began
-        self.board.observe(STEP_HISTOGRAM, now - began)
+        if self.threads_in_loader or self.phase != self.default_phase:
+            # An exception from a signal handler can cut a hook short, and would leave its phase open for good.
+            self.threads_in_loader.discard(self.training_thread)
+            self._switch(self.default_phase, now)
+        slots = self.slots
+        self.board.observe(layout.STEP_HISTOGRAM, now - self.step_began)
         if self.tracing:
-            self.board.add_event(EVENT_STEP, began, now)
-        slots[STEPS] += 1.0
-        slots[STEP_AT] = slots[PROGRESS_AT] = self.step_began = now
-        self.worked = 0.0
-        if self.device is not None:
-            self.device.step_ended(now)
+            self.board.add_event(EVENT_STEP, self.step_began, now)
+        slots[layout.STEPS] += 1.0
+        slots[layout.STEP_AT] = slots[PROGRESS_AT] = self.step_began = now
+        self.worked_at = 0.0
+        for callback in self.on_step_ended:
+            callback(now)

@@ -1,8 +1,8 @@
-"""Keeps the job's signal handlers acting as they would without us.
+"""Keeps the job's signal handlers acting as they would without us, and notes when the job is told to stop.
 
-Python runs a handler in whatever Python code comes next, which may be ours. Inside DDP's reducer, where there would
-have been none, that leaves a reduction half done, so there the handler is put off until the backward pass has ended.
-Elsewhere its exception must pass through our error handling. We also note that the job was told to stop.
+Python runs a handler in whatever Python code comes next, which may be ours. That has two hazards. Our hooks are the
+only Python inside DDP's reducer, and an exception there leaves a reduction half done, so the handler is deferred to
+the end of the backward pass. Elsewhere, our error handling would swallow the handler's exception.
 """
 
 from __future__ import annotations
@@ -11,56 +11,56 @@ import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_exporter.board.layout import SIGNALLED_AT
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
+from train_exporter.rank.patching import Patches
+from train_exporter.rank.recorder import Recorder
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_CALLED_FROM_CPP = ("train_exporter.rank.probes.collectives.hooks", "train_exporter.rank.probes.collectives.kernels")
+_CALLED_FROM_CPP = (f"{__package__}.probes.collectives.hooks", f"{__package__}.probes.collectives.kernels")
 
 
+@dataclass(eq=False)
 class _Relay:
-    def __init__(self, exporter: Exporter, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self._exporter, self.handler = exporter, handler
+    """Is installed in place of one of the job's handlers."""
+
+    handler: Callable[[int, FrameType | None], Any]
+    current_recorder: Callable[[], Recorder | None]
 
     def __call__(self, number: int, frame: FrameType | None) -> Any:
-        if (recorder := self._exporter.recorder) is not None:
+        if (recorder := self.current_recorder()) is not None:
             if number in _STOPPING:
                 recorder.slots[SIGNALLED_AT] = monotonic()
-            if recorder.backward_depth and recorder.thread == threading.get_ident() and _is_called_from_cpp(frame):
-                recorder.put_off.append(partial(self, number, frame))
+            in_backward = recorder.in_backward and recorder.training_thread == threading.get_ident()
+            if in_backward and frame is not None and _is_called_from_cpp(frame):
+                recorder.deferred_handlers.append(partial(self, number, frame))
                 return None
         return self.handler(number, frame)
 
 
-def _is_called_from_cpp(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_globals.get("__name__") in _CALLED_FROM_CPP:
-            return True
-        frame = frame.f_back
-    return False
+def _is_called_from_cpp(innermost: FrameType) -> bool:
+    return any(frame.f_globals.get("__name__") in _CALLED_FROM_CPP for frame, _ in walk_stack(innermost))
 
 
 def raised_by_handler(error: BaseException) -> bool:
     return any(frame.f_code is _Relay.__call__.__code__ for frame, _ in walk_tb(error.__traceback__))
 
 
-def install(exporter: Exporter, torch: Any) -> None:
-    # The `signal` module calls these at each use, so patching them covers `from signal import signal` too.
+def relay_signals(patches: Patches, current_recorder: Callable[[], Recorder | None]) -> None:
+    # The `signal` module looks these up at each call, so patching them covers `from signal import signal` too.
     set_handler, get_handler = _signal.signal, _signal.getsignal
 
     def plain(handler: Any) -> Any:
         return handler.handler if isinstance(handler, _Relay) else handler
 
     def relayed(handler: Any) -> Any:
-        return _Relay(exporter, handler) if callable(handler) else handler
+        return _Relay(handler, current_recorder) if callable(handler) else handler
 
     def convert_installed(convert: Callable[[Any], Any]) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -68,7 +68,7 @@ def install(exporter: Exporter, torch: Any) -> None:
                 if (handler := convert(get_handler(number))) is not get_handler(number):
                     set_handler(number, handler)
 
-    exporter.patches.replace(_signal, "signal", lambda number, handler: plain(set_handler(number, relayed(handler))))
-    exporter.patches.replace(_signal, "getsignal", lambda number: plain(get_handler(number)))
+    patches.replace(_signal, "signal", lambda number, handler: plain(set_handler(number, relayed(handler))))
+    patches.replace(_signal, "getsignal", lambda number: plain(get_handler(number)))
     convert_installed(lambda handler: relayed(plain(handler)))
-    exporter.patches.on_undo(lambda: convert_installed(plain))
+    patches.on_undo(lambda: convert_installed(plain))

@@ -1,4 +1,7 @@
-"""Hands the board to the node's watcher, and starts one if there is none. Nothing here blocks."""
+"""Hands the board to the node's watcher, and starts one if there is none. Nothing here blocks.
+
+A job's ranks on one node race to listen on the same socket name. The winner passes that socket to a new watcher.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +67,7 @@ class WatcherConnection:
         self._prctl = ctypes.CDLL(None).prctl
 
     def tend(self, now: float) -> str | None:
-        """Keeps the link up, and returns the type of the watcher's message if one has come."""
+        """Connects if need be, and returns the type of the watcher's message if one has come."""
         if self._starter is not None and self._starter.poll() is not None:
             self._starter = None
         if self._socket is None:
@@ -97,7 +100,7 @@ class WatcherConnection:
     def _hand_over(self) -> None:
         try:
             link = sockets.connect(self._name)
-        except ConnectionRefusedError:  # the winner of the election has yet to listen
+        except ConnectionRefusedError:  # the rank that won the name has yet to listen
             return
         stderr = [2] if has_stderr() else []
         if not sockets.send(link, self._hello, [self._board.fd, *stderr]):
@@ -128,12 +131,12 @@ class WatcherConnection:
             listener.close()
 
     def _allow_stack_reads(self) -> None:
-        """Yama's default lets only ancestors read a process, unless it names another reader."""
+        """Linux's Yama module lets only ancestors read a process's memory, unless the process names another."""
         if self._watcher_pid is not None and self._serve_on_thread is None:
             self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._watcher_pid), 0, 0, 0)
 
     def close(self) -> None:
-        if self._socket is None:  # a rank that ends before its next try would never be known
+        if self._socket is None:  # try once more, or the watcher never hears of a short-lived rank
             with suppress(OSError):
                 self._hand_over()
         if self._socket is not None:
@@ -151,7 +154,7 @@ class WatcherConnection:
         if self._embedded is not None:
             self._embedded.forked()
         if self._starter is not None:
-            self._starter.returncode = 0  # it is the parent's to reap
+            self._starter.returncode = 0  # only our parent can wait for that process
         self._allow_stack_reads()
 
 

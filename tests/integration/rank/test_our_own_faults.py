@@ -209,7 +209,7 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_board_write_is_named(launch):
             step = trainer(0.02)
             while not (rank == 1 and told("die")):
                 step()
-            board = attach._attachment.exporter().recorder.board
+            board = attach._attachment.exporter().context.recorder.board
             for cell in (layout.IDENTITY, layout.PENDING, layout.GROUP_FACTS[0]):
                 board.slots[cell.offset // 8] += 1
                 board.memory[cell.offset + 16 : cell.offset + 20] = b"torn"

@@ -45,8 +45,7 @@ def _try(backend: str) -> list[CheckResult]:
     except Exception as error:
         return [problem(f"{backend}: a tiny job failed: {first_line(error)}", _REMEDIES[backend])]
     decoder = Decoder(board := BoardReader(job.recorder.board.fd))
-    ledger = job.recorder.ledger
-    job.poll_until(lambda: not (ledger and ledger.pending) and not decoder.device.queued(), _COMPLETION_SECONDS)
+    job.poll_until(lambda: not decoder.device.queued(), _COMPLETION_SECONDS)
     rank = decoder.rank(monotonic(), board.progress_at)
     results = [_loop(rank, job.backward_passes), *_collectives(rank)]
     if backend == "nccl" and job.settings.device_timing == "off":

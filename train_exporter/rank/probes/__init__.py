@@ -1,1 +1,1 @@
-"""Hooks inside a rank. They record on the board and return."""
+"""One probe for each thing observed inside a rank. Its hooks store numbers on the board and return."""

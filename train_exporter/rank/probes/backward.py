@@ -1,63 +1,56 @@
-"""Backward passes: progress between steps, and the moment by which DDP's all_reduces have finished."""
+"""Backward passes. They are progress between steps, and DDP's all_reduces have finished when one ends."""
 
 from __future__ import annotations
 
 from functools import wraps
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_exporter.board.layout import COMPILING, EVENT_BACKWARD, IN_BACKWARD, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPUTE
-from train_exporter.rank.probes.compiling import uncompiled
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
+from train_exporter.rank.context import Context
+from train_exporter.rank.torch_compat import RUN_BACKWARD, uncompiled
 
 
-def install(exporter: Exporter, torch: Any) -> None:
-    # Below both `backward` and `grad`, so early imports and tensor subclasses need no care.
-    run_backward = torch.autograd.graph._engine_run_backward
+def install(context: Context) -> None:
+    run_backward = RUN_BACKWARD.get()
 
     @uncompiled
     @wraps(run_backward)
-    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-        recorder = exporter.recorder
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        recorder = context.recorder
         if recorder is None:
-            # Gradients alone make no rank: the optimizer call that follows does.
-            exporter.work_before_activation = monotonic()
+            # Computing gradients does not make a process a rank. The optimizer call that follows does.
+            context.early_backward_at = monotonic()
             return run_backward(*args, **kwargs)
         slots = recorder.slots
-        if recorder.backward_depth or slots[COMPILING]:  # nested, as under reentrant checkpointing, or being traced
+        # Only the outer pass counts when reentrant checkpointing nests them, and none that torch.compile traces.
+        if recorder.in_backward or slots[COMPILING]:
             return run_backward(*args, **kwargs)
-        slots[PROGRESS_AT] = recorder.worked = began = monotonic()
-        if get_ident() != recorder.thread and recorder.phase == recorder.base:
-            recorder.adopt_thread()
-        if recorder.undeclared_base != COMPUTE:
+        slots[PROGRESS_AT] = recorder.worked_at = began = monotonic()
+        if get_ident() != recorder.training_thread and recorder.phase == recorder.default_phase:
+            recorder.set_training_thread()
+        if recorder.stage != COMPUTE:
             recorder.begin_training(began)
-        if (ledger := recorder.ledger) is not None and ledger.last_on_device is not None:
-            ledger.backward_issuer = ledger.find_issuer(1)
+        for callback in recorder.on_backward_began:
+            callback()
         finished = False
-        slots[IN_BACKWARD] = recorder.backward_depth = 1
+        slots[IN_BACKWARD] = recorder.in_backward = True
         try:
             result = run_backward(*args, **kwargs)
             finished = True
             return result
         finally:
-            slots[IN_BACKWARD] = recorder.backward_depth = 0
+            slots[IN_BACKWARD] = recorder.in_backward = False
             if finished:
                 slots[PROGRESS_AT] = now = monotonic()
-                if (ledger := recorder.ledger) is not None and ledger.last_in_backward is not None:
-                    try:
-                        ledger.backward_ended(now)
-                    except Exception as error:
-                        exporter.failed("collectives", error)
-                if recorder.device is not None:
-                    recorder.device.backward_ended(now)
+                for end_callback in recorder.on_backward_ended:
+                    end_callback(now)
                 if recorder.tracing:
                     recorder.board.add_event(EVENT_BACKWARD, began, now)
-            while recorder.put_off:
-                recorder.put_off.pop(0)()
+            while recorder.deferred_handlers:
+                recorder.deferred_handlers.pop(0)()
 
-    exporter.patches.replace_everywhere(torch.autograd.graph, "_engine_run_backward", _engine_run_backward)
-    exporter.sees_backward = True
+    context.patches.replace_everywhere(RUN_BACKWARD.owner, RUN_BACKWARD.name, backward)
+    context.sees_backward = True

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from functools import partial, wraps
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_exporter.board.layout import PROGRESS_AT
 from train_exporter.model.vocabulary import CHECKPOINT
-from train_exporter.rank.probes.compiling import uncompiled
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
+from train_exporter.rank.context import Context
+from train_exporter.rank.torch_compat import uncompiled
 
 _FUNCTIONS = {
     "torch.serialization": ("save", "load"),
@@ -20,27 +18,27 @@ _FUNCTIONS = {
 }
 
 
-def install(exporter: Exporter, torch: Any) -> None:
+def install(context: Context) -> None:
     for module, names in _FUNCTIONS.items():
-        exporter.patches.after_import(module, partial(_wrap_all, exporter, names))
+        context.patches.after_import(module, partial(_wrap_all, context, names))
 
 
-def _wrap_all(exporter: Exporter, names: tuple[str, ...], module: Any) -> None:
-    with exporter.guard("checkpoints"):
+def _wrap_all(context: Context, names: tuple[str, ...], module: Any) -> None:
+    with context.guard("checkpoints"):
         for name in names:
-            exporter.patches.replace_everywhere(module, name, _as_checkpoint(exporter, getattr(module, name)))
+            context.patches.replace_everywhere(module, name, _as_checkpoint(context, getattr(module, name)))
 
 
-def _as_checkpoint(exporter: Exporter, function: Any) -> Any:
+def _as_checkpoint(context: Context, function: Any) -> Any:
     @uncompiled
     @wraps(function)
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        recorder = exporter.recorder
+        recorder = context.recorder
         if recorder is None or not recorder.enter(CHECKPOINT, monotonic()):
             return function(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
-            recorder.slots[PROGRESS_AT] = monotonic()  # a save that keeps failing and being retried is none
+            recorder.slots[PROGRESS_AT] = monotonic()  # only on success, or a retry loop would hide a stall
             return result
         finally:
             recorder.leave(monotonic())

@@ -1,4 +1,4 @@
-"""Time in torch.compile, and keeping our hooks out of what it compiles."""
+"""Measures the time spent in torch.compile, and keeps our hooks out of what it compiles."""
 
 from __future__ import annotations
 
@@ -7,47 +7,32 @@ from collections.abc import Callable, Iterator
 from inspect import CO_NESTED
 from time import monotonic
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from train_exporter.board.layout import COMPILES, COMPILING, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPILE
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
-
-Hook = TypeVar("Hook", bound=Callable[..., Any])
+from train_exporter.rank.context import Context
+from train_exporter.rank.torch_compat import COMPILE_CALLBACKS, never_compile
 
 
-def uncompiled(hook: Hook) -> Hook:
-    """What `torch.compiler.disable` does for a caller that is being traced, without importing dynamo for it."""
-    hook._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return hook
-
-
-def install(exporter: Exporter, torch: Any) -> None:
+def install(context: Context) -> None:
     def watch(dynamo: Any) -> None:
-        with exporter.guard("compile"):
-            _skip_our_frames(dynamo.eval_frame, torch._C._dynamo.eval_frame)
-        with exporter.guard("compile"):
-            _time_compiles(exporter, dynamo.callback_handler)
+        with context.guard("compile"):
+            _skip_our_frames()
+        with context.guard("compile"):
+            _time_compiles(context, COMPILE_CALLBACKS.get())
 
-    exporter.patches.after_import("torch._dynamo", watch)
+    context.patches.after_import(COMPILE_CALLBACKS.module, watch)
 
 
-def _skip_our_frames(eval_frame: Any, native: Any) -> None:
-    """Else dynamo compiles each hook that runs between two graphs. Marking the code costs nothing per call."""
-    import train_exporter.rank.manual  # noqa: F401
-
+def _skip_our_frames() -> None:
+    """Dynamo would otherwise compile each hook that runs between two graphs. Marking code costs nothing per call."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "train_exporter":
             for code in _code_in(module, name):
                 # Our wrappers, which are closures, and `watch` call the user's code, which must compile as before.
-                wraps_user = code.co_flags & CO_NESTED or name.endswith((".manual", ".patching"))
-                if wraps_user or not hasattr(native, "set_code_exec_strategy"):  # since torch 2.7
-                    eval_frame.skip_code(code)
-                else:
-                    skip = native._FrameAction.SKIP
-                    native.set_code_exec_strategy(code, native._FrameExecStrategy(skip, skip))
+                calls_user_code = code.co_flags & CO_NESTED or name.endswith((".manual", ".patching"))
+                never_compile(code, with_callees=not calls_user_code)
 
 
 def _code_in(value: object, module: str) -> Iterator[CodeType]:
@@ -55,7 +40,7 @@ def _code_in(value: object, module: str) -> Iterator[CodeType]:
         yield value
         members: list[object] = [constant for constant in value.co_consts if isinstance(constant, CodeType)]
     elif isinstance(value, FunctionType):
-        function = getattr(value, "__wrapped__", value)  # a context manager's own code is shared with the user's
+        function = getattr(value, "__wrapped__", value)  # `contextmanager`'s wrapper is shared with the user's
         members = [function.__code__]
     else:
         ours = (member for member in vars(value).values() if isinstance(member, type | FunctionType))
@@ -64,13 +49,13 @@ def _code_in(value: object, module: str) -> Iterator[CodeType]:
         yield from _code_in(member, module)
 
 
-def _time_compiles(exporter: Exporter, handler: Any) -> None:
+def _time_compiles(context: Context, handler: Any) -> None:
     depth, entered = 0, False
 
     def started(*_: object) -> None:
         nonlocal depth, entered
         depth += 1
-        if depth == 1 and (recorder := exporter.recorder) is not None:
+        if depth == 1 and (recorder := context.recorder) is not None:
             recorder.slots[PROGRESS_AT] = now = monotonic()
             recorder.slots[COMPILING] = 1
             recorder.slots[COMPILES] += 1
@@ -79,7 +64,7 @@ def _time_compiles(exporter: Exporter, handler: Any) -> None:
     def ended(*_: object) -> None:
         nonlocal depth, entered
         depth = max(depth - 1, 0)
-        if depth == 0 and (recorder := exporter.recorder) is not None:
+        if depth == 0 and (recorder := context.recorder) is not None:
             recorder.slots[PROGRESS_AT] = now = monotonic()
             recorder.slots[COMPILING] = 0
             if entered:
@@ -90,7 +75,7 @@ def _time_compiles(exporter: Exporter, handler: Any) -> None:
         handler.register_start_callback(started)
         handler.register_end_callback(ended)
 
-    def clear(clear_all: Callable[[], None] = handler.clear) -> None:  # torch._dynamo.reset() drops all callbacks
+    def clear(clear_all: Callable[[], None] = handler.clear) -> None:  # torch.compiler.reset() drops all callbacks
         clear_all()
         register()
 
@@ -99,5 +84,5 @@ def _time_compiles(exporter: Exporter, handler: Any) -> None:
         handler.end_callbacks[:] = [callback for callback in handler.end_callbacks if callback is not ended]
 
     register()
-    exporter.patches.on_undo(unregister)
-    exporter.patches.replace(handler, "clear", clear)
+    context.patches.on_undo(unregister)
+    context.patches.replace(handler, "clear", clear)

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_exporter.board import layout
-from train_exporter.rank.probes.cuda import clock
+from train_exporter.rank.context import Context
+from train_exporter.rank.probes.cuda.clock import start_clock
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.torch_compat import HAS_CONTEXT
 
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
+
+def install(context: Context, recorder: Recorder) -> None:
+    publish_hints(recorder)
 
 
 def publish_hints(recorder: Recorder, uuid: str | None = None) -> None:
+    """Until the UUID is known, the watcher works out the GPU from these variables and the local rank."""
     hints = {"visible": os.environ.get("CUDA_VISIBLE_DEVICES"), "order": os.environ.get("CUDA_DEVICE_ORDER")}
     recorder.board.write(layout.DEVICE, {**hints, "uuid": uuid})
 
 
-def publish_choice(exporter: Exporter, recorder: Recorder, tensor: Any = None) -> None:
-    """On the training thread, since the current device is the thread's. `tensor` is one that the rank trains."""
-    torch = exporter.torch
+def follow_gpu_in_use(context: Context, recorder: Recorder, parameter: Any = None) -> None:
+    """Publishes the GPU and starts its clock. Call it on the training thread, as each thread has a current device."""
+    torch = context.torch
     if torch is not None and torch.cuda.is_initialized():
-        index = tensor.device.index if tensor is not None and tensor.is_cuda else torch.cuda.current_device()
-        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)  # since torch 2.5
+        index = parameter.device.index if parameter is not None and parameter.is_cuda else torch.cuda.current_device()
+        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)  # from torch 2.5
         publish_hints(recorder, None if uuid is None else str(uuid))
-        if (tensor is None or tensor.is_cuda) and torch._C._cuda_hasPrimaryContext(index):
-            clock.start(exporter, recorder, index)
+        if (parameter is None or parameter.is_cuda) and HAS_CONTEXT.get()(index):
+            start_clock(context, recorder, index)

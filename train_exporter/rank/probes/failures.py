@@ -27,7 +27,7 @@ _PEER_ERROR_TYPES = ("DistNetworkError", "DistStoreError")
 
 
 def record_exception(recorder: Recorder, error: BaseException, caught: bool = False) -> None:
-    """Keeps its type, text and frames, and never its variables. A `caught` one may yet be survived."""
+    """Records its type, text and frames, but no variables. `caught` means that the script may yet survive it."""
     if isinstance(error, SystemExit):
         # torch.multiprocessing turns a rank's exception into exit status 1.
         if error.code in (0, None) or error.__context__ is None:
@@ -38,8 +38,8 @@ def record_exception(recorder: Recorder, error: BaseException, caught: bool = Fa
 
 
 def publish_failure(recorder: Recorder, error: BaseException, frames: list[tuple[str, str, int]], caught: bool) -> None:
-    if recorder.failed_with[0] != id(error):
-        recorder.failed_with = id(error), monotonic()
+    if recorder.failure_id != id(error):
+        recorder.failure_id, recorder.failure_at = id(error), monotonic()
     try:
         message = str(error)
     except Exception:
@@ -50,7 +50,7 @@ def publish_failure(recorder: Recorder, error: BaseException, frames: list[tuple
     )
     frames = ([(function, file, int(line)) for file, line, function in reversed(relayed)] + frames)[:MOST_FRAMES]
     failure = {
-        "at": recorder.failed_with[1],
+        "at": recorder.failure_at,
         "caught": caught,
         "type": type(error).__name__[:100],
         "message": message if len(message) <= 1500 else f"{message[:500]} ... {message[-1000:]}",

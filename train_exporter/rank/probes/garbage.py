@@ -6,26 +6,25 @@ import gc
 from collections import deque
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_exporter.board.layout import GC_SECONDS
+from train_exporter.rank.context import Context
 from train_exporter.rank.recorder import Recorder
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
 
 
 def _frameless_callback(stamps: deque[float]) -> Any:
-    """Appends the time, and runs no Python to do it.
+    """Returns a callback for the collector that appends the time to `stamps` without running any Python code.
 
-    The collector discards a callback's exceptions, so a signal handler that ran inside one would be lost, and Ctrl-C
-    with it. The collector calls `callback("start" or "stop", info)`; this sets that attribute, whose setter is `next`.
+    Signal handlers run inside Python code, and the collector discards a callback's exceptions, so a Python callback
+    would now and then swallow Ctrl-C. The collector calls `callback("start" or "stop", info)`. Ours is `setattr` on an
+    iterator whose two properties of those names advance it, and each advance appends the time.
     """
     clock = type("Clock", (map,), dict.fromkeys(("start", "stop"), property(None, next)))
     return partial(setattr, clock(stamps.append, iter(monotonic, None)))
 
 
-def install(exporter: Exporter, recorder: Recorder) -> None:
+def install(context: Context, recorder: Recorder) -> None:
     stamps: deque[float] = deque()
     callback = _frameless_callback(stamps)
 
@@ -38,4 +37,5 @@ def install(exporter: Exporter, recorder: Recorder) -> None:
 
     gc.callbacks.append(callback)
     recorder.tasks.append(("lifecycle", add_up))
-    recorder.on_end.append(remove)
+    recorder.on_close.append(remove)
+    recorder.on_fork.append(remove)

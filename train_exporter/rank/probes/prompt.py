@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from train_exporter.board import layout
+from train_exporter.rank.context import Context
 from train_exporter.rank.frames import current_frames, describe_stack
 from train_exporter.rank.recorder import Recorder
 
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
 
-
-def install(exporter: Exporter, recorder: Recorder) -> bool:
-    """A notebook or REPL that waits for its user is not stalled. True in a notebook."""
+def install(context: Context, recorder: Recorder) -> bool:
+    """A notebook or REPL that waits for its user is not stalled. Returns whether this is an IPython session."""
 
     def set_idle(idle: bool) -> None:
         if recorder.slots[layout.IDLE] != idle:
@@ -30,11 +27,12 @@ def install(exporter: Exporter, recorder: Recorder) -> bool:
                 set_idle(idle)
 
             shell.events.register(event, callback)
-            exporter.patches.on_undo(lambda event=event, callback=callback: shell.events.unregister(event, callback))  # type: ignore[misc]
+            context.patches.on_undo(lambda event=event, callback=callback: shell.events.unregister(event, callback))  # type: ignore[misc]
     elif sys.flags.interactive or hasattr(sys, "ps1"):
 
         def poll_prompt(now: float) -> None:
-            stack = describe_stack(current_frames().get(recorder.thread), most=1000)
+            stack = describe_stack(current_frames().get(recorder.training_thread), most=1000)
+            # A statement typed at the prompt runs as a module whose file has a name like "<stdin>".
             set_idle(not any(function == "<module>" and file.startswith("<") for function, file, _ in stack))
 
         recorder.tasks.append(("lifecycle", poll_prompt))

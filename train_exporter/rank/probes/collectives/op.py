@@ -1,40 +1,43 @@
-"""One collective, send or receive that a rank has entered."""
+"""One collective, send or recv that a rank has entered."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from train_exporter.rank.probes.collectives.channels import Channel
-
-Captured = tuple[Channel, int, int, int]  # an op in a CUDA graph: its channel, kind, bytes and peer
+from train_exporter.rank.frames import CallSite
+from train_exporter.rank.probes.collectives.communicators import Communicator
+from train_exporter.rank.torch_compat import sparse_bytes
 
 
 class Op:
-    # Defaults that most ops never change cost nothing here.
-    is_done: Callable[[], bool] | None = None  # None until it is launched, and where only wait() can tell
-    work: Any = None  # held for an op on the host or one that is being timed, and dropped once it has finished
-    weak_work: Any = None
-    waited = False  # by wait() or wait_tensor
-    issuer: Sequence[tuple[Any, int]] = ()  # code objects and offsets of the calling frames, innermost first
-    mark = 0  # the number of the mark that precedes it on the device
-    end_timing: Callable[[Any, Any], object] | None = None  # takes the Work, and the frame that called the backend
+    # Most ops never change these, and defaults on the class cost nothing when an op is made.
+    from_loop = True  # the training loop called it. A side thread's ops are counted, but are not progress
+    is_done: Callable[[], bool] | None = None  # None until the launch, and for good where only wait() can tell
+    work: Any = None  # torch's Work, held only for an op on gloo or one that is being timed, until the op ends
+    weak_work: Any = None  # replaces `work` for a send or recv on gloo that the script has left open; see polling.py
+    waited = False  # the script waited for it, and that wait has been counted
+    call_site: CallSite = ()  # known on NCCL only, where the thread has moved on by the time that the op is stuck
+    mark = 0  # the mark that is queued just before it on the GPU, or 0
+    end_timing: Callable[[Any, Any], object] | None = None  # set while its call is being timed; see device_timing.py
 
     def __init__(
-        self, channel: Channel, kind: int, position: int, peer: int, size: int, began: float, is_async: bool
+        self, communicator: Communicator, kind: int, position: int, peer: int, size: int, began: float, is_async: bool
     ) -> None:
-        self.channel = channel
-        self.kind = kind
+        self.communicator = communicator
+        self.kind = kind  # an index into `vocabulary.OPS`, where all collectives come before SEND
         self.position = position
-        self.peer = peer
-        self.size = size
+        self.peer = peer  # the global rank at the other end of a send or recv, else -1
+        self.size = size  # in bytes
         self.began = began
         self.is_async = is_async
-        self.foreground = True  # it is the training loop's own, and not a side thread's
 
 
 def size_of(tensors: Sequence[Any]) -> int:
     size = 0
     for tensor in tensors:
-        size += tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
+        try:
+            size += tensor.nbytes
+        except RuntimeError:  # a sparse tensor has no `nbytes`
+            size += sparse_bytes(tensor)
     return size

@@ -1,28 +1,29 @@
-"""Where the training thread, or its CUDA stream, waits for ops that have been launched."""
+"""Wrappers around the calls in which the training thread, or its CUDA stream, waits for ops."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from time import monotonic
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from train_exporter.board.layout import BLOCKING_SERIAL
 from train_exporter.model.vocabulary import BARRIER, SEND
+from train_exporter.rank import torch_compat
+from train_exporter.rank.context import Context
 from train_exporter.rank.frames import is_in_distributed_api
+from train_exporter.rank.probes.collectives.calls import Calls
+from train_exporter.rank.probes.collectives.communicators import Communicator
 from train_exporter.rank.probes.collectives.op import Op
-from train_exporter.rank.probes.compiling import uncompiled
-from train_exporter.rank.probes.cuda.clock import FUNCTIONAL
-
-if TYPE_CHECKING:
-    from train_exporter.rank.exporter import Exporter
-    from train_exporter.rank.probes.collectives.ledger import Ledger
+from train_exporter.rank.probes.collectives.tracker import Tracker
+from train_exporter.rank.probes.cuda.clock import DeviceClock
+from train_exporter.rank.probes.cuda.timer import FUNCTIONAL
+from train_exporter.rank.torch_compat import BROADCAST_COALESCED, END_COALESCING, START_COALESCING, uncompiled
 
 
 class _ForExactType:
-    """A method that subclasses do not see: pybind11 would take it for their override, and call it without end."""
+    """A method that subclasses do not inherit. pybind11 would take it for their override, and recurse for ever."""
 
     def __init__(self, owner: type, original: Any, wrapper: Callable[..., Any]) -> None:
         self._owner, self._original, self._wrapper = owner, original, uncompiled(wraps(original)(wrapper))
@@ -33,174 +34,202 @@ class _ForExactType:
         return self._original if instance is None else MethodType(self._original, instance)
 
 
-def install(exporter: Exporter, torch: Any) -> None:
-    if not torch.distributed.is_available():
+def install(context: Context) -> None:
+    if not context.torch.distributed.is_available():
         return
-    native = torch._C._distributed_c10d
-    for owner, name, make in (
-        (native.Work, "wait", _waiting),
-        (native.ProcessGroup, "monitored_barrier", _monitored_barrier),
-        (native.ProcessGroup, "_start_coalescing", _opening_batch),
-        (native.ProcessGroup, "_end_coalescing", _launching_batch),
+    group_type = context.torch.distributed.ProcessGroup
+    for owner, name, wrap in (
+        (torch_compat.WORK.get(), "wait", _wrap_wait),
+        (group_type, "monitored_barrier", _wrap_monitored_barrier),
+        (group_type, START_COALESCING.name, _wrap_start_coalescing),
+        (group_type, END_COALESCING.name, _wrap_end_coalescing),
     ):
         original = getattr(owner, name)
-        exporter.patches.replace(owner, name, _ForExactType(owner, original, make(exporter, original)))
-    _watch_buffer_broadcasts(exporter, torch.distributed)
+        context.patches.replace(owner, name, _ForExactType(owner, original, wrap(context, original)))
+    broadcast = _wrap_buffer_broadcast(context, BROADCAST_COALESCED.get())
+    context.patches.replace(BROADCAST_COALESCED.owner, BROADCAST_COALESCED.name, broadcast)
 
 
-def _blocked_in(ledger: Ledger, op: Op, since: float, wait: Callable[[], Any], timeout_seconds: float = 0.0) -> Any:
-    if not ledger.in_foreground():
+def install_stream_waits(context: Context) -> None:
+    """FSDP runs its collectives on streams of its own, and makes the training stream wait for their events."""
+    wait_event = context.torch.cuda.Stream.wait_event
+
+    @uncompiled
+    @wraps(wait_event)
+    def wait(stream: Any, *args: Any, **kwargs: Any) -> Any:
+        clock = context.recorder.part(DeviceClock) if context.recorder else None
+        if clock and clock.timer.running and clock.timer.has_ops_elsewhere and stream.cuda_stream == clock.timer.stream:
+            return _time_stream_wait(clock, lambda: wait_event(stream, *args, **kwargs), None)
+        return wait_event(stream, *args, **kwargs)
+
+    context.patches.replace(context.torch.cuda.Stream, "wait_event", wait)
+
+
+def calls_of(context: Context) -> Calls | None:
+    recorder = context.recorder
+    return recorder.part(Calls) if recorder else None
+
+
+def _thread_waits(tracker: Tracker, op: Op, since: float, wait: Callable[[], Any], timeout_seconds: float = 0) -> Any:
+    """Runs `wait`, which blocks the calling thread until `op` is over."""
+    if not tracker.called_from_loop():
         return wait()
-    ledger.show_blocked(op, since, timeout_seconds)
-    entered = ledger.enter_peers_phase()
+    tracker.show_blocked(op, since, timeout_seconds)
+    entered = tracker.recorder.enter_peers_phase()
     try:
         return wait()
     finally:
-        ledger.slots[BLOCKING_SERIAL] = 0.0
+        tracker.show_unblocked()
         if entered:
-            ledger.recorder.leave(monotonic())
+            tracker.recorder.leave(monotonic())
 
 
-def _stream_waits(ledger: Ledger, wait: Callable[[], Any], key: int | None) -> Any:
-    """On NCCL a wait returns at once, and holds up the current stream instead."""
-    clock = ledger.recorder.device
-    if clock is None or not ledger.in_foreground() or (began := clock.wait_began(key)) is None:
-        return wait()
+def _stream_waits(tracker: Tracker, wait: Callable[[], Any], key: int | None) -> Any:
+    """Runs `wait` on NCCL, where it returns at once and makes the current stream wait instead."""
+    clock = tracker.recorder.part(DeviceClock)
+    return _time_stream_wait(clock, wait, key) if clock and tracker.called_from_loop() else wait()
+
+
+def _time_stream_wait(clock: DeviceClock, wait: Callable[[], Any], key: int | None) -> Any:
+    """`key` is what `Timer.launched` was given for the awaited op, or None if we cannot tell which op that is."""
+    began = clock.on_stream(clock.timer.begin_wait, key)
     try:
         return wait()
     finally:
-        clock.wait_ended(began)
+        if began is not None:
+            clock.on_stream(clock.timer.end_wait, began)
 
 
-def _waiting(exporter: Exporter, original: Any) -> Any:
+def _wrap_wait(context: Context, original: Any) -> Any:
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder = exporter.recorder
-        if recorder is None or (ledger := recorder.ledger) is None:
+        if (calls := calls_of(context)) is None:
             return original(work, *args, **kwargs)
-        if (op := ledger.by_work.get(id(work))) is not None:
+        tracker, call = calls.tracker, partial(original, work, *args, **kwargs)
+        if (op := tracker.by_work.get(id(work))) is not None:
             try:
-                # Gloo's clock for a send or receive starts here, not at the call.
-                since = monotonic() if op.kind >= SEND else op.began
-                result = _blocked_in(ledger, op, since, lambda: original(work, *args, **kwargs))
+                # Gloo's timeout for a send or recv runs from the wait, and for a collective from the call.
+                result = _thread_waits(tracker, op, monotonic() if op.kind >= SEND else op.began, call)
             except BaseException:
-                if not args and not kwargs:  # after a timeout of the caller's own, the op goes on
-                    ledger.drop(op)
+                if not args and not kwargs:  # if the caller gave a timeout and that ran out, the op goes on
+                    tracker.drop(op)
                 raise
             op.waited = True
-            ledger.finish(op, monotonic())
+            tracker.finish(op, monotonic())
             return result
-        # The Work of an op on a device is seldom held, so the op cannot be looked up. It is most often the latest.
-        if (op := ledger.last_on_device) is None:
-            return original(work, *args, **kwargs)
-        if op.kind == BARRIER or not op.channel.readable:  # only then can wait() hold up the thread
-            return _blocked_in(ledger, op, op.began, lambda: original(work, *args, **kwargs))
-        if not op.is_async and is_in_distributed_api(sys._getframe(1)):  # the op itself ran on this stream
-            return original(work, *args, **kwargs)
-        return _stream_waits(ledger, lambda: original(work, *args, **kwargs), id(work))
+        # On NCCL we do not keep the Work, so its op cannot be looked up. The wait is most often for the latest.
+        if (op := calls.device_ops.latest) is None:
+            return call()
+        if op.kind == BARRIER or not op.communicator.readable:  # only then can wait() block the thread
+            return _thread_waits(tracker, op, op.began, call)
+        if not op.is_async and is_in_distributed_api(sys._getframe(1)):  # the op ran on this stream, and was timed
+            return call()
+        return _stream_waits(tracker, call, id(work))
 
     return wait
 
 
-def wait_for_tensor(exporter: Exporter, ledger: Ledger, wait: Callable[[], Any]) -> Any:
-    """The tensor of a functional collective does not say which op made it. The oldest is the one that holds it up."""
-    ops = [op for op in list(ledger.by_work.values()) if op.foreground and op.kind < SEND] if ledger.by_work else None
+def wait_for_tensor(context: Context, tracker: Tracker, wait: Callable[[], Any]) -> Any:
+    """Waits for a functional collective. Its tensor does not say which op made it, so on gloo we show the oldest."""
+    ops = [op for op in list(tracker.by_work.values()) if op.from_loop and op.kind < SEND]
     if not ops:
-        unwaited = getattr(exporter.torch._C._distributed_c10d, "_get_work_registry_size", int)()
-        return _stream_waits(ledger, wait, FUNCTIONAL if unwaited == 1 else None)
-    result = _blocked_in(ledger, ops[0], ops[0].began, wait)
-    with exporter.guard("collectives"):
-        ledger.sweep(now := monotonic())
+        unwaited = torch_compat.UNWAITED_FUNCTIONAL_OPS
+        return _stream_waits(tracker, wait, FUNCTIONAL if unwaited.exists() and unwaited.get()() == 1 else None)
+    result = _thread_waits(tracker, ops[0], ops[0].began, wait)
+    with context.guard("collectives"):
+        now = monotonic()
+        tracker.finish_completed_work(now)
         for op in ops:
-            if op.is_done is None:  # it is over, or only a wait can tell
+            if op.is_done is None:  # the op has just been finished, or only a wait can end it
                 op.waited = True
-                ledger.finish(op, now)
+                tracker.finish(op, now)
     return result
 
 
-def _monitored_barrier(exporter: Exporter, original: Any) -> Any:
-    """It is made of sends and receives inside gloo, and passes no hook."""
+def _wrap_monitored_barrier(context: Context, original: Any) -> Any:
+    """Gloo builds this barrier from its own sends and receives, so no hook or kernel sees it."""
 
     def monitored_barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
-        op, ledger, seconds = None, exporter.recorder and exporter.recorder.ledger, 0.0
-        with exporter.guard("collectives"):
-            if ledger and (channel := ledger.channels.find(group, "cpu")):
-                op = ledger.enter(channel, BARRIER, 0, -1, False)
-                op.foreground = ledger.in_foreground()
+        calls, op, seconds = calls_of(context), None, 0.0
+        with context.guard("collectives"):
+            if calls and (communicator := calls.tracker.communicators.find(group, "cpu")):
+                op = calls.tracker.enter(communicator, BARRIER, 0, -1, False)
+                op.from_loop = calls.tracker.called_from_loop()
                 timeout = args[0] if args else kwargs.get("timeout")
                 seconds = timeout.total_seconds() if timeout else 0.0
-        if not ledger or op is None:
+        if calls is None or op is None:
             return original(group, *args, **kwargs)
         try:
-            result = _blocked_in(ledger, op, op.began, lambda: original(group, *args, **kwargs), seconds)
+            result = _thread_waits(calls.tracker, op, op.began, partial(original, group, *args, **kwargs), seconds)
         except BaseException:
-            ledger.drop(op)
+            calls.tracker.drop(op)
             raise
-        ledger.finish(op, monotonic())
+        calls.tracker.finish(op, monotonic())
         return result
 
     return monitored_barrier
 
 
-def _opening_batch(exporter: Exporter, original: Any) -> Any:
+def _coalescing(context: Context, group: Any, args: Any, kwargs: Any) -> Communicator | None:
+    """Finds the communicator that a call to start or end a coalescing block is for."""
+    with context.guard("collectives"):
+        if calls := calls_of(context):
+            return calls.tracker.communicators.find(group, args[0] if args else kwargs.get("device_type"))
+    return None
+
+
+def _wrap_start_coalescing(context: Context, original: Any) -> Any:
     def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(group, *args, **kwargs)
-        if (recorder := exporter.recorder) is not None and recorder.ledger is not None:
-            with exporter.guard("collectives"):
-                channel = recorder.ledger.channels.find(group, args[0] if args else kwargs.get("device_type"))
-                if channel is not None and channel.runs_ahead:
-                    channel.batch = []
+        communicator = _coalescing(context, group, args, kwargs)
+        if communicator is not None and communicator.runs_ahead:
+            communicator.batch = []
         return result
 
     return start_coalescing
 
 
-def _launching_batch(exporter: Exporter, original: Any) -> Any:
+def _wrap_end_coalescing(context: Context, original: Any) -> Any:
     def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-        ops, ledger = None, exporter.recorder.ledger if exporter.recorder else None
-        if ledger is not None:
-            with exporter.guard("collectives"):
-                if channel := ledger.channels.find(group, args[0] if args else kwargs.get("device_type")):
-                    ops, channel.batch = channel.batch, None
-        if ledger is None or not ops:
+        calls, ops = calls_of(context), None
+        if communicator := _coalescing(context, group, args, kwargs):
+            ops, communicator.batch = communicator.batch, None
+        if calls is None or not ops:
             return original(group, *args, **kwargs)
-        first = ops[0]
-        if first.foreground:
-            ledger.show_blocked(first, first.began)  # NCCL connects to the peers now
+        if ops[0].from_loop:
+            calls.tracker.show_blocked(ops[0], ops[0].began)  # NCCL may block here, to connect to the peers
         try:
             work = original(group, *args, **kwargs)
         except BaseException:
             for op in ops:
-                ledger.drop(op)
+                calls.tracker.drop(op)
             raise
         finally:
-            if first.foreground:
-                ledger.slots[BLOCKING_SERIAL] = 0.0
-        with exporter.guard("collectives"):
-            ledger.batch_launched(ops, work)
+            if ops[0].from_loop:
+                calls.tracker.show_unblocked()
+        with context.guard("collectives"):
+            calls.device_ops.batch_launched(ops, work)
         return work
 
     return end_coalescing
 
 
-def _watch_buffer_broadcasts(exporter: Exporter, distributed: Any) -> None:
-    """A DDP model with buffers waits for a late peer here, before its forward pass, and not in its all_reduce."""
-    broadcast = distributed._broadcast_coalesced
+def _wrap_buffer_broadcast(context: Context, original: Any) -> Any:
+    """DDP broadcasts a model's buffers before each forward pass, so such a model waits for a late peer there."""
 
     @uncompiled
-    @wraps(broadcast)
-    def _broadcast_coalesced(*args: Any, **kwargs: Any) -> Any:
-        recorder = exporter.recorder
-        if recorder is None or (ledger := recorder.ledger) is None:
-            return broadcast(*args, **kwargs)
-        entered = ledger.enter_peers_phase()
+    @wraps(original)
+    def broadcast(*args: Any, **kwargs: Any) -> Any:
+        if (calls := calls_of(context)) is None:
+            return original(*args, **kwargs)
+        entered = calls.recorder.enter_peers_phase()
         try:
-            return broadcast(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             now = monotonic()
             if entered:
-                recorder.leave(now)
-            if ledger.by_work:
-                with exporter.guard("collectives"):
-                    ledger.sweep(now)
+                calls.recorder.leave(now)
+            if calls.tracker.by_work:
+                with context.guard("collectives"):
+                    calls.tracker.finish_completed_work(now)
 
-    exporter.patches.replace(distributed, "_broadcast_coalesced", _broadcast_coalesced)
+    return broadcast

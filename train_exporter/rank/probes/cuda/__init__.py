@@ -1,5 +1,6 @@
 """Follows the GPU's own progress and time, without ever waiting for it.
 
-`clock` is what the other probes call. It queues `marks`, which tell the watcher how far the GPU has come, and has the
-`timer` record CUDA events. `runtime` is the binding to CUDA, and `graphs` follows captures and replays.
+The CPU only queues work on a GPU and runs ahead, so its clock says little. Two things are queued along with the work:
+`marks`, which show the watcher how far the GPU has come, and the CUDA events of the `timer`, which measure time.
+Other probes reach both through the `clock`, which decides when CUDA may be called. `runtime` is the binding to CUDA.
 """

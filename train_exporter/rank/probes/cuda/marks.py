@@ -37,7 +37,7 @@ class Marks:
         return is_reached(self._page, mark)
 
     def ping(self, stream: int, now: float) -> None:
-        """A mark outside the ring, which shows whether the stream is busy and never counts as progress."""
+        """Queues a special mark that shows whether the stream is busy. Reaching it never counts as progress."""
         last = self._slots[layout.PING]
         if self._page[MARKS] == last:
             self._slots[layout.PING_AT] = now
@@ -45,5 +45,5 @@ class Marks:
             self._runtime.check("cudaMemsetAsync", self._runtime.memset(self._address + MARKS, value, 1, stream))
 
     def withdraw(self) -> None:
-        """A mark that could not be queued would look like a GPU that has stopped."""
+        """Tells the watcher to ignore all marks, since one that could not be queued would look like a stuck GPU."""
         self._slots[LAST_MARK] = self._slots[layout.PING_AT] = 0

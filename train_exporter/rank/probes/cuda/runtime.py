@@ -46,7 +46,7 @@ class Runtime:
 
     def check(self, call: str, code: int) -> None:
         if code:
-            self._library.cudaGetLastError()  # else torch would take our error for that of its next kernel
+            self._library.cudaGetLastError()  # clears the error, which torch would blame on its next kernel
             raise CudaError(call, code)
 
     def share(self, address: int, size: int) -> int:
@@ -63,7 +63,7 @@ class Runtime:
         return event.value or 0
 
     def seconds_between(self, start: int, end: int) -> float | None:
-        """None until the device has passed both events."""
+        """Returns None until the device has passed both events."""
         code = self._elapsed(self._milliseconds_address, start, end)
         if not code:
             return self._milliseconds.value / 1000

@@ -1,0 +1,43 @@
+"""The list of probes, each with the name from `vocabulary.PROBES` under which its errors are counted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from train_exporter.rank.context import Context
+from train_exporter.rank.probes import backward, checkpoints, compiling, device, endings, garbage, loader, steps
+from train_exporter.rank.probes.collectives import graphs, groups, waits
+from train_exporter.rank.recorder import Recorder
+
+# These are installed once torch has been imported, which may be long before the process becomes a rank.
+_WITH_TORCH = (
+    ("compile", compiling.install),
+    ("steps", steps.install),
+    ("backward", backward.install),
+    ("loader", loader.install),
+    ("collectives", groups.install),
+    ("collectives", waits.install),
+    ("device", graphs.install),
+    ("device", waits.install_stream_waits),
+    ("checkpoints", checkpoints.install),
+    ("collectives", groups.adopt_existing),
+)
+# These are installed when the process becomes a rank, with or without torch, and are given its recorder too.
+_WITH_RANK = (
+    ("lifecycle", endings.install),
+    ("lifecycle", garbage.install),
+    ("device", device.install),
+)
+
+
+def install_torch_probes(context: Context, torch: Any) -> None:
+    context.torch = torch
+    for name, install in _WITH_TORCH:
+        with context.guard(name):
+            install(context)
+
+
+def install_rank_probes(context: Context, recorder: Recorder) -> None:
+    for name, install in _WITH_RANK:
+        with context.guard(name):
+            install(context, recorder)

@@ -1,0 +1,184 @@
+"""Every private name of PyTorch that we use, for torch 2.4 to 2.16. Look here first when a release breaks a probe.
+
+Names are looked up when a probe needs them, so one that has gone disables only that probe. `doctor` reports it.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from functools import reduce
+from types import CodeType
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Private:
+    """An attribute of a module that has been imported, written as "module:dotted.path"."""
+
+    def __init__(self, path: str) -> None:
+        self.module, _, attributes = path.partition(":")
+        *self._parents, self.name = attributes.split(".")
+
+    @property
+    def owner(self) -> Any:
+        return reduce(getattr, self._parents, sys.modules[self.module])
+
+    def exists(self) -> bool:
+        return hasattr(self.owner, self.name)
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name)
+
+
+# Autograd and optimizers.
+
+RUN_BACKWARD = Private("torch.autograd.graph:_engine_run_backward")  # both `backward` and `grad` call it
+CURRENT_GRAPH_TASK = Private("torch._C:_current_graph_task_id")  # returns -1 outside a backward pass
+INIT_OPTIMIZER_STATE = Private("torch.distributed.checkpoint.state_dict:_init_optim_state")
+
+# DataLoader. The functions take its iterator.
+
+LOADER_NEXT = Private("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__")
+CREATE_FETCHER = Private("torch.utils.data.dataloader:_DatasetKind.create_fetcher")
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def awaited_worker(iterator: Any) -> int | None:
+    """Returns the id of the worker that owes the next batch. With `in_order=False` (torch 2.6), none does."""
+    task = iterator._task_info.get(iterator._rcvd_idx) if getattr(iterator, "_in_order", True) else None
+    return task[0] if task else None
+
+
+def batching(iterator: Any) -> tuple[Any, Any] | None:
+    """Returns the batch sampler and the collate function, or None if the loader does not form batches itself."""
+    return (iterator._index_sampler, iterator._collate_fn) if iterator._auto_collation else None
+
+
+def batches_yielded(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+# torch.compile.
+
+COMPILE_CALLBACKS = Private("torch._dynamo:callback_handler")
+
+
+def uncompiled(function: Function) -> Function:
+    """Stops dynamo from tracing into a function, as `torch.compiler.disable` does, without its slow import."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile(code: CodeType, with_callees: bool) -> None:
+    """Stops dynamo from compiling frames of this code. Before torch 2.7, its callees cannot be included."""
+    native = sys.modules["torch._C"]._dynamo.eval_frame
+    if with_callees and hasattr(native, "set_code_exec_strategy"):
+        native.set_code_exec_strategy(code, native._FrameExecStrategy(*[native._FrameAction.SKIP] * 2))
+    else:
+        sys.modules["torch._dynamo"].eval_frame.skip_code(code)
+
+
+# Process groups.
+
+C10D = "torch.distributed.distributed_c10d"
+ALL_GROUPS = Private(f"{C10D}:_world.pg_map")
+GROUP_RANKS = Private(f"{C10D}:_world.pg_group_ranks")  # for each group, a map from global ranks to its own
+GROUP_NAMES = Private(f"{C10D}:_world.pg_names")
+NEW_GROUP = Private(f"{C10D}:_new_group_with_tag")
+REGISTER_GROUP = Private(f"{C10D}:_register_process_group")  # every way of making a group calls it, splits too
+ABORT_GROUP = Private(f"{C10D}:_abort_process_group")  # from torch 2.6
+START_COALESCING = Private(f"{C10D}:ProcessGroup._start_coalescing")
+END_COALESCING = Private(f"{C10D}:ProcessGroup._end_coalescing")
+BROADCAST_COALESCED = Private("torch.distributed:_broadcast_coalesced")
+WORK = Private("torch._C:_distributed_c10d.Work")
+HOOK_OP_NAMES = Private("torch._C:_distributed_c10d.HookOpName")  # from torch 2.14
+UNWAITED_FUNCTIONAL_OPS = Private("torch._C:_distributed_c10d._get_work_registry_size")
+FLIGHT_RECORDER_DUMP = Private("torch._C:_distributed_c10d._dump_nccl_trace_json")  # from torch 2.5
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
+# While a thread is inside a collective's call, its innermost Python frame is in one of these packages.
+COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel", "torch._ops")
+
+
+def backends(group: Any) -> dict[str, Any]:
+    """Returns a group's backend for each type of device, with the CPU's last."""
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+    return {device.type: group._get_backend(device) for device in devices}
+
+
+def sequence_number(backend: Any) -> int:
+    """Returns the backend's own count of its ops, or 0 if it keeps none."""
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def timeout_seconds(backend: Any) -> float:
+    """Returns the timeout in force, or 0 if the backend does not show it."""
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    return 0.0 if timeout is None else float(timeout.total_seconds())
+
+
+def last_completed_ops() -> dict[str, int]:
+    """Returns the flight recorder's last completed sequence number for each backend's `uid`."""
+    status = json.loads(FLIGHT_RECORDER_DUMP.get()(False, False)).get("pg_status") or {}
+    return {uid: int(numbers["last_completed_collective"]) for uid, numbers in status.items()}
+
+
+def sparse_bytes(tensor: Any) -> int:
+    return int(tensor._values().nbytes + tensor._indices().nbytes)
+
+
+# The dispatcher.
+
+# For each of our op names: the index of the argument that holds this rank's data, and the operators in `c10d`.
+OPERATORS = {
+    "all_reduce": (0, "allreduce_ allreduce_coalesced_"),
+    "all_gather": (1, "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_"),
+    "reduce_scatter": (1, "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_"),
+    "broadcast": (0, "broadcast_"),
+    "barrier": (0, "barrier"),
+    "all_to_all": (1, "alltoall_ alltoall_base_"),
+    "reduce": (0, "reduce_"),
+    "gather": (1, "gather_"),
+    "scatter": (0, "scatter_"),
+    "send": (0, "send"),
+    "recv": (0, "recv_ recv_any_source_"),
+}
+FUNCTIONAL_WAITS = ("_c10d_functional", ("wait_tensor", "wait_tensors"))  # the namespace, and its operators
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def keys_below_our_kernels() -> Any:
+    native = sys.modules["torch._C"]
+    return native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+
+
+def register_kernel(namespace: str, name: str, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """Runs `kernel` for each call of an operator, unless another tool has a kernel there. Returns the undo."""
+    native, operator = sys.modules["torch._C"], f"{namespace}::{name}"
+    key = native.DispatchKey.BackendSelect  # every call passes this key, even in inference mode
+    if native._dispatch_has_kernel_for_dispatch_key(operator, key):
+        return lambda: None
+    # The public torch.library.Library walks the stack and reads source files each time that one is made.
+    library = native._dispatch_library("IMPL", namespace, "", __file__, 0)
+    library.impl(operator, key, kernel, True)
+    return library.reset  # type: ignore[no-any-return]
+
+
+# CUDA. The public equivalents build Stream and device objects, which is too slow to do for every op.
+
+CURRENT_STREAM = Private("torch._C:_cuda_getCurrentRawStream")
+IS_CAPTURING = Private("torch._C:_cuda_isCurrentStreamCapturing")
+EXCHANGE_DEVICE = Private("torch._C:_cuda_exchangeDevice")
+RESTORE_DEVICE = Private("torch._C:_cuda_maybeExchangeDevice")  # creates no context on the device
+HAS_CONTEXT = Private("torch._C:_cuda_hasPrimaryContext")
