@@ -10,8 +10,8 @@ from tests.support.monitoring import ALERTS
 from tests.support.rules import ALERT_RULES, KNOWN, RULES, parts, selectors
 from train_exporter.diagnosis.status import STATUSES
 from train_exporter.model.causes import Cause
+from train_exporter.model.throttling import SLOWDOWNS
 from train_exporter.outputs.metrics.catalog import METRICS
-from train_exporter.outputs.metrics.gpus import SLOWDOWNS
 
 ROOT = ALERTS.parent
 NAME = r"\btrain_(?!job\b(?!:))[a-z_:]+"

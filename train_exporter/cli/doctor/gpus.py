@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from train_exporter.cli.doctor.check import CheckResult, PythonFailed, ask_python, ok, problem, warning
+from train_exporter.model.throttling import SLOWDOWNS
 
 if TYPE_CHECKING:  # only the child imports NVML's bindings, so that broken ones are reported like a broken driver
     from train_exporter.sources.gpu.nvml import Device
 
-_SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")
 _RESET = "Look for Xid lines in `dmesg`, and have the GPU reset or the node drained"
 _RECOVER = "Have that done before a job starts here; the Xid lines in `dmesg` say why"
 
@@ -56,7 +56,7 @@ def _judge(device: Device) -> CheckResult:
         return warning(f"{gpu} has had uncorrectable ECC errors since the driver loaded: {errors}", _RESET)
     if condition["remapped_rows"].get("pending"):
         return warning(f"{gpu} has a memory row waiting to be remapped", "Have it reset between jobs")
-    if slowdowns := [reason for reason in reasons or () if reason in _SLOWDOWNS]:
+    if slowdowns := [reason for reason in reasons or () if reason in SLOWDOWNS]:
         return warning(f"{gpu} is slowed by {', '.join(slowdowns)}", "Check its cooling and power supply")
     if device.problem:
         return warning(f"{gpu} answers only in part: {device.problem}", "Check `nvidia-smi -q`")

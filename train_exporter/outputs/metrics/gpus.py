@@ -3,21 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from train_exporter.model.snapshot import Gpu, Rank
+from train_exporter.model.throttling import SLOWDOWNS, THROTTLE_REASONS
 from train_exporter.outputs.metrics.model import Metric, Rows, Type, View, rank_rows
 
-REASONS = (
-    "gpu_idle",
-    "applications_clocks",
-    "sw_power_cap",
-    "hw_slowdown",
-    "sync_boost",
-    "sw_thermal",
-    "hw_thermal",
-    "hw_power_brake",
-    "display_clocks",
-    "unknown",
-)
-SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")  # a power cap under load is normal
 FRESH_SECONDS = 60.0  # NVML can hang, and an old reading must not pass for the present
 
 
@@ -50,13 +38,13 @@ def info(rank: Rank, _: View) -> Rows:
 @rank_rows(
     "train_gpu_throttle_active",
     "gauge",
-    f"1 while a reason holds the clocks down, else 0. Reasons: {', '.join(REASONS)}.",
+    f"1 while a reason holds the clocks down, else 0. Reasons: {', '.join(THROTTLE_REASONS)}.",
     "gpu",
     "reason",
 )
 def throttle_active(rank: Rank, _: View) -> Rows:
     if (gpu := _fresh(rank)) and gpu.throttle_reasons is not None:
-        yield from (((gpu.uuid, reason), reason in gpu.throttle_reasons) for reason in REASONS)
+        yield from (((gpu.uuid, reason), reason in gpu.throttle_reasons) for reason in THROTTLE_REASONS)
 
 
 @rank_rows(

@@ -8,20 +8,9 @@ from typing import Any
 
 import pynvml
 
+from train_exporter.model.throttling import THROTTLE_BITS
 from train_exporter.sources.gpu.choice import Installed
 
-# The values are written out, since releases of pynvml differ in which of them they name.
-THROTTLE_BITS = {
-    "gpu_idle": 0x1,
-    "applications_clocks": 0x2,
-    "sw_power_cap": 0x4,
-    "hw_slowdown": 0x8,
-    "sync_boost": 0x10,
-    "sw_thermal": 0x20,
-    "hw_thermal": 0x40,
-    "hw_power_brake": 0x80,
-    "display_clocks": 0x100,
-}
 # What `Device.problem` says when the only error was NVML's "reset required".
 RESET_REQUIRED = "NVML says that the GPU is unusable until it is reset"
 _RECOVERY_ACTION_FIELD = 230

@@ -14,7 +14,8 @@ from dataclasses import replace
 from typing import Any
 
 from train_exporter.model.snapshot import Gpu
-from train_exporter.sources.gpu.nvml import RESET_REQUIRED, THROTTLE_BITS, Device, GpuLost
+from train_exporter.model.throttling import THROTTLE_BITS
+from train_exporter.sources.gpu.nvml import RESET_REQUIRED, Device, GpuLost
 
 # An Xid is the number of an error that the NVIDIA driver reports. After these, NVIDIA's catalogue calls for a reset of
 # the GPU or the machine: https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html

@@ -11,12 +11,12 @@ from statistics import median
 from typing import NamedTuple
 
 from train_exporter.model.snapshot import DeviceTime, Interval, Node, Rank
+from train_exporter.model.throttling import SLOWDOWNS
 
 _MOST_SAMPLES = 150
 _SAMPLES_PER_WINDOW = 30
 _STEADY_STEPS = 5  # enough for a mean that one short batch does not decide
 _LUCKIEST_DEVIATIONS = 4
-_GPU_SLOWDOWNS = ("hw_slowdown", "sw_thermal", "hw_thermal", "hw_power_brake")
 
 
 class _Sample(NamedTuple):
@@ -58,7 +58,7 @@ class History:
             "worker_cpu_seconds": self._worker_cpu,
             "worker_run_queue_seconds": self._worker_queue,
             "quota_throttled_seconds": node.quota_throttled_seconds or 0.0,
-            "gpu_slowdown_seconds": max(throttled.get(reason, 0.0) for reason in _GPU_SLOWDOWNS),
+            "gpu_slowdown_seconds": max(throttled.get(reason, 0.0) for reason in SLOWDOWNS),
         }
         self._samples.append(latest := _Sample(now, rank.phase_seconds, totals, untimed_steps, rank.device))
         times = [sample.at for sample in self._samples]
