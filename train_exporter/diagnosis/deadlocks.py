@@ -42,12 +42,12 @@ def _judge_component(graph: WaitGraph, component: Sequence[WaitPoint]) -> Findin
     lasted = min(graph.ranks[rank].overdue_seconds for rank in members)
     if lasted <= 0 or any(graph.waits[rank].age_seconds < _SETTLED_SECONDS for rank in members):
         return None
-    if any(rank not in graph.waits for point in component for rank in point.awaited):
+    awaited = {rank for point in component for rank in point.awaited}
+    if any(rank not in graph.waits for rank in awaited):
         return None  # These ranks wait for one that is within its limit, or that we cannot read.
     if component[0].wait.address is not None and len(component) == 1:
         return _judge_rendezvous(graph, component[0], lasted)
     if len(component) > 1:
-        awaited = {rank for point in component for rank in point.awaited}
         elsewhere = [graph.ranks[rank] for rank in sorted(awaited) if not graph.waits[rank].certain]
         # A rank whose wait is uncertain may really be stuck elsewhere, and is then the culprit. If all are uncertain,
         # that takes firmer evidence: on a crowded node, every rank that spins on its GPU passes for working.

@@ -44,9 +44,7 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     victims = [each for each in held_up if any(rank not in places for rank in each.ranks)]
     for each in victims[-1:] if suspects else victims[:2]:
         summary += f"; {name_ranks(each.ranks)} wait{'s' * (len(each.ranks) == 1)} in {each.op}"
-    claim = finding.claim
-    if not claim:
-        claim = f"{who} {entry.claim(_culprit(finding, culprits[0], _is_working(culprits[0])))}"
+    claim = finding.claim or f"{who} {entry.claim(_culprit(finding, culprits[0], _is_working(culprits[0])))}"
     details = [f"The odd one out is {who}."] if finding.claim and 0 < len(culprits) < len(graph.waits) else []
     if shown is not None:
         details += _evidence(shown, where, finding)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry
 from prometheus_client import Metric as Family
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -15,13 +14,11 @@ from train_exporter.outputs.metrics.model import Buckets, Metric, Point
 
 def render(snapshot: Snapshot, verdict: Verdict, compact: str = "auto", accept: str = "") -> tuple[bytes, str]:
     """The body and its content type. `accept` is the request's Accept header."""
-    registry = CollectorRegistry()
-    registry.register(_Scrape(collect(snapshot, verdict, compact)))
     try:
         encode, content_type = choose_encoder(accept)
     except (TypeError, ValueError):  # The library raises these if the header names a malformed version.
         encode, content_type = choose_encoder("")
-    return encode(registry), content_type
+    return encode(_Scrape(collect(snapshot, verdict, compact))), content_type
 
 
 class _Scrape(Collector):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import Field, fields
 from operator import attrgetter
 from typing import Any
@@ -61,6 +62,11 @@ def phases(rank: Rank, view: View) -> Rows:
         yield (phase if phase in named else "other",), seconds
 
 
+def _while_live(name: str, help: str, read: Callable[[Rank], float | None]) -> Metric:
+    """A gauge that ends with the rank's process, and that compact mode keeps."""
+    return rank_value(name, "gauge", help, lambda rank: read(rank) if rank.live else None, "yes")
+
+
 def _metric_of(value: Field[Any]) -> Metric:
     about = value.metadata
     compact: Compact = "yes" if about["compact"] else "no"
@@ -74,34 +80,26 @@ METRICS = (
     world_size,
     state,
     rank_value("train_rank_up", "gauge", "1 while the rank's process exists, else 0.", lambda rank: rank.live, "yes"),
-    rank_value(
+    _while_live(
         "train_heartbeat_age_seconds",
-        "gauge",
         "Time since a Python thread of the rank last ran. Grows while it is suspended or one call holds the GIL.",
-        lambda rank: rank.heartbeat_age_seconds if rank.live else None,
-        "yes",
+        lambda rank: rank.heartbeat_age_seconds,
     ),
-    rank_value(
+    _while_live(
         "train_progress_age_seconds",
-        "gauge",
         "Time since the last step, backward pass, batch, completed collective or checkpoint write of a live rank.",
-        lambda rank: rank.progress_age_seconds if rank.live else None,
-        "yes",
+        lambda rank: rank.progress_age_seconds,
     ),
-    rank_value(
+    _while_live(
         "train_stall_limit_seconds",
-        "gauge",
         "The progress age past which a live rank is overdue: stall_after, grace or a declared phase's limit.",
-        lambda rank: rank.limit_seconds if rank.live else None,
-        "yes",
+        lambda rank: rank.limit_seconds,
     ),
     _from_table.pop("steps"),
-    rank_value(
+    _while_live(
         "train_step_age_seconds",
-        "gauge",
         "Time since a running rank's last step. A starting rank has it only once it is older than its stall limit.",
         running_step_age,
-        "yes",
     ),
     *map(_from_table.pop, ("batches", "samples", "tokens")),
     rank_value(

@@ -28,12 +28,8 @@ def link_faults(root: str = "/sys/class") -> tuple[str, ...] | None:
     """A phrase for each troubled port, worst first. The result is None if the node has no port that can be read."""
     ports = map(Path, glob.glob(f"{glob.escape(root)}/infiniband/*/ports/*"))
     states = {port: _state(port / "state") for port in ports}
-    troubles = []
-    for port, state in states.items():
-        if trouble := _trouble(port, state):
-            order, words = trouble
-            troubles.append((order, f"{port.parent.parent.name} port {port.name} {words}"))
-    phrases = [phrase for _, phrase in sorted(troubles)]
+    troubles = (_trouble(port, state) for port, state in states.items())
+    phrases = [phrase for _, phrase in sorted(filter(None, troubles))]
     if len(phrases) > MOST_PHRASES:
         shown = MOST_PHRASES - 1
         phrases[shown:] = [f"{len(phrases) - shown} more ports are not active or have had errors"]
@@ -41,12 +37,12 @@ def link_faults(root: str = "/sys/class") -> tuple[str, ...] | None:
 
 
 def _trouble(port: Path, state: str) -> tuple[int, str] | None:
-    """The port's sort order (the worst is 0) and what is wrong with it, or None if it looks well."""
-    errors = _errors(port)
+    """The port's sort order (the worst is 0) and its phrase, or None if it looks well."""
+    name, errors = f"{port.parent.parent.name} port {port.name}", _errors(port)
     if state in ("", "ACTIVE"):
-        return (2, errors) if errors else None
+        return (2, f"{name} {errors}") if errors else None
     physical = _state(port / "phys_state")
-    words = f"is {state} ({physical})" if physical else f"is {state}"
+    words = f"{name} is {state} ({physical})" if physical else f"{name} is {state}"
     # Many nodes have spare ports that were never connected. Those have no errors, and must not hide a port that failed.
     return (0, f"{words} and {errors}") if errors else (1, words)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from statistics import median
 
@@ -50,13 +50,12 @@ def charts(snapshot: Snapshot, verdict: Verdict) -> Markup:
     return joined(section("Phases by rank", legend, phases, banded), _step_times(ranks, span))
 
 
-def _bands(ranks: Sequence[Rank], culprits: set[int]) -> Iterator[list[Rank]]:
+def _bands(ranks: Sequence[Rank], culprits: set[int]) -> list[list[Rank]]:
     """The ranks of each row. Culprits have rows of their own, and neighbours share one when there are too many."""
     singled = set([rank.rank for rank in ranks if rank.rank in culprits][:_MOST_CULPRIT_ROWS])
     width = math.ceil(len(ranks) / _MOST_ROWS)
     keys = {rank.rank: (index // width, rank.rank if rank.rank in singled else -1) for index, rank in enumerate(ranks)}
-    for _, band in groupby(ranks, lambda rank: keys[rank.rank]):
-        yield list(band)
+    return [list(band) for _, band in groupby(ranks, lambda rank: keys[rank.rank])]
 
 
 def _shares(ranks: Sequence[Rank], span: float) -> dict[str, list[float]]:
