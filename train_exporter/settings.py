@@ -1,7 +1,5 @@
 """Each setting, declared once: its flag, variable, keyword and line in the docs all come from here."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

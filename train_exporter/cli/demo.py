@@ -1,7 +1,5 @@
 """`train-exporter demo`: a real job with a real fault, under `run`, until the watcher has explained it."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

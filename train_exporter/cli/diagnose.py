@@ -1,7 +1,5 @@
 """`train-exporter diagnose`: the verdict now. Exits 0 if healthy, 1 in an incident, and 2 if it could not tell."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

@@ -1,7 +1,5 @@
 """Parses the command line and hands over to one command's module."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

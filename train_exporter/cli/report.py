@@ -1,7 +1,5 @@
 """`train-exporter report`: shows a saved incident, in the terminal or as one HTML file."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from contextlib import suppress

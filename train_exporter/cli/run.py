@@ -1,7 +1,5 @@
 """`train-exporter run`: starts the user's command with the exporter on, and otherwise keeps out of its way."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,6 +1,6 @@
 """Runs a command as our child, with signals, streams and exit status as if we were not there."""
 
-from __future__ import annotations
+from __future__ import annotations  # signal.struct_siginfo does not exist on macOS, which imports this too
 
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """`train-exporter top`: a live table of ranks. When piped, it prints the table once, as plain text."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import time

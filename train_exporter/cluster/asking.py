@@ -1,7 +1,5 @@
 """Asks many nodes for their snapshots at once, with one deadline."""
 
-from __future__ import annotations
-
 import queue
 import resource
 import ssl

@@ -1,7 +1,5 @@
 """What `diagnose` and `top` share: their flags, and finding and asking one job's nodes."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Collection

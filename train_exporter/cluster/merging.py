@@ -1,7 +1,5 @@
 """Merges the nodes' answers into one job, and judges it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal

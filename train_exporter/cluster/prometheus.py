@@ -1,7 +1,5 @@
 """Asks Prometheus where a job's nodes are."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass

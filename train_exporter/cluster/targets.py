@@ -1,7 +1,5 @@
 """Parses lists of nodes in the forms that people type or paste."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Gets our variables past launchers that drop unknown ones on their way to other nodes."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Which job a process belongs to, and which rank its launcher says it is."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 Nodes do not talk to each other, so the name is made only of what the launcher or scheduler tells all of them alike.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Finds the launcher that started this process, from its environment and its ancestors."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -5,8 +5,6 @@ rewrite a command, write a file or touch the user's .deepspeed_env. train_export
 Every Python process of a job imports this module as it starts, so all other imports wait until they are needed.
 """
 
-from __future__ import annotations
-
 import os
 
 DEEPSPEED_VARIABLE, OPEN_MPI_VARIABLE = "PYTHON_TRAIN_EXPORTER", "OMPI_TRAIN_EXPORTER"

@@ -3,8 +3,6 @@
 Only unknown values and empty collections are left out, so a later release may change any other default.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import Field, fields, is_dataclass

@@ -4,8 +4,6 @@ A document may hold anything at all, so it is checked before the diagnosis sees 
 lets a later release add some.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress

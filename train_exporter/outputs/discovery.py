@@ -1,7 +1,5 @@
 """Keeps this endpoint in a folder that Prometheus reads with `file_sd_configs`."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

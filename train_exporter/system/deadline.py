@@ -1,7 +1,5 @@
 """Puts a deadline on calls that may never return, such as a read from a dead mount or from a stuck process."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar

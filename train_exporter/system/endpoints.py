@@ -1,7 +1,5 @@
 """Lets commands find the watchers on this machine, each of which names an abstract socket after its HTTP address."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 

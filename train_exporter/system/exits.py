@@ -1,7 +1,5 @@
 """Tells that a process has ended, and how, although it is not our child and so we cannot wait for it."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

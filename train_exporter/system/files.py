@@ -1,7 +1,5 @@
 """Careful reading and writing of small files in folders that others use too."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -1,7 +1,5 @@
 """Contains the watcher's own failures: the first of each part is logged, and all are counted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

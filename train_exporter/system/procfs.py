@@ -4,8 +4,6 @@ The kernel answers most of them from counters. A process's `cmdline`, `environ`,
 memory lock, which a rank that is stuck in a driver can hold for ever. Read those of a rank only under a deadline.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from typing import NamedTuple

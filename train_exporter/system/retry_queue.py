@@ -1,7 +1,5 @@
 """Hands work that may block or fail, such as writing to a hung mount, to a thread of its own."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial

@@ -1,7 +1,5 @@
 """How ranks, the watcher and `run` talk: JSON messages over abstract Unix sockets, between one user's processes."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket

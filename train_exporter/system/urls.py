@@ -1,7 +1,5 @@
 """Requests to a URL that the user gave us, which may hold a password or be a secret itself."""
 
-from __future__ import annotations
-
 import base64
 import http.client
 import urllib.error

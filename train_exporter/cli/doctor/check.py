@@ -1,7 +1,5 @@
 """What a check reports, and how it runs code that may hang or crash."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """`train-exporter doctor`: checks this machine, and says what to fix. Exits 1 for a problem, never for a warning."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import socket

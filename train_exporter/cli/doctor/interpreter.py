@@ -1,7 +1,5 @@
 """Checks that the exporter attaches to this interpreter, and that its torch can be watched."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Checks that stacks can be read here, and that a job has the cores and shared memory that it needs."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """Checks that the settings in the environment are valid, and that their port and folders can be used."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

@@ -1,7 +1,5 @@
 """Checks what the probes see on one backend: a child runs the tiny job of `rank/trial.py`, and reads its board."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -3,8 +3,6 @@
 Under serve=rank this runs inside a rank, so it writes to no stream and changes no signal handler or global state.
 """
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace

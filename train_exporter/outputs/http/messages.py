@@ -1,7 +1,5 @@
 """What the server and the routes pass to each other, and the texts that the endpoint's clients know too."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Who scrapes us and how often, so that a job's end can wait until each of them has seen it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from itertools import pairwise
 

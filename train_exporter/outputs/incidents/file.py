@@ -1,7 +1,5 @@
 """Saves each incident as one JSON file. `reading.py` reads them back."""
 
-from __future__ import annotations
-
 import os
 import re
 import socket

@@ -1,7 +1,5 @@
 """Tells Alertmanager, Slack or a webhook when an incident is due and when it ends. Never sends stacks or exceptions."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

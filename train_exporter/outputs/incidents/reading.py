@@ -1,7 +1,5 @@
 """Reads an incident file, of this release or any earlier one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

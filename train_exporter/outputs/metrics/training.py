@@ -1,7 +1,5 @@
 """Who each rank is, how far it has come and where its time goes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import Field, fields
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Works out which GPU a rank uses without creating a CUDA context. When in doubt, it names no GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

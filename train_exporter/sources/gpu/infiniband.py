@@ -5,8 +5,6 @@ hint and not a culprit: the job may not use the port, and its counters include e
 can ask the adapter's firmware, so this is called only when a job looks stuck.
 """
 
-from __future__ import annotations
-
 import glob
 from pathlib import Path
 

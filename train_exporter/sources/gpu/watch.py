@@ -4,8 +4,6 @@ Samples and Xid events have a thread each, since the Xid that explains a hung ca
 Each thread replaces whole values and never changes one in place, so readers need no lock.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 Limits are often set above the job's own cgroup (a pod, a Slurm job), so every ancestor is read and the tightest wins.
 """
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath

@@ -3,8 +3,6 @@
 A reading costs three small files. What changes slowly (memory, cores, whether it is working) is refreshed less often.
 """
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable

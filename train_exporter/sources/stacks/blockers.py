@@ -5,8 +5,6 @@ waiting for a peer, so a wrong answer can blame a victim. To the kernel a Python
 the same futex, so we say "lock" only when the frame shows one.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import stat

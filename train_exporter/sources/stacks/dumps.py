@@ -4,8 +4,6 @@ They hold function, file and line only: never variables, arguments or the enviro
 a deadline, so call them on a worker thread.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import platform

@@ -4,8 +4,6 @@ The thread's system call and its descriptors tell most, but reading them needs t
 (`wchan`, the kernel function in which the thread sleeps) is readable even under Yama, and the thread's state always is.
 """
 
-from __future__ import annotations
-
 import os
 import platform
 import re

@@ -1,7 +1,5 @@
 """Finds and runs py-spy, always in the mode that only reads the target's memory and never pauses it."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
