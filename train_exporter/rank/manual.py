@@ -159,7 +159,9 @@ class _WatchedIterator(_Watched[Batch]):
             now = monotonic()
             end_wait(recorder, entered, now)
         try:
-            count_batch(recorder, began, now, leading_size(batch))
+            count_batch(recorder, began, now)
+            if not recorder.manual_samples:
+                recorder.slots[layout.SAMPLES] += leading_size(batch) or 0
         except Exception as error:
             context.failed("loader", error)
         return batch

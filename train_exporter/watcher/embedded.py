@@ -12,6 +12,7 @@ from train_exporter.watcher.loop import Watcher
 
 # A loader worker that is forked while one of our threads is importing a module would hang if it imported that module.
 _IMPORTED_ON_FIRST_USE = (
+    "encodings.idna",
     "hmac",
     "importlib.metadata",
     "train_exporter.outputs.discovery",

@@ -129,6 +129,22 @@ with serving(samples.healthy()) as served:
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True, timeout=120) == "200\n"
 
 
+def test_a_python_without_ssl_serves_plain_http():
+    program = """
+import socket, sys
+sys.modules["_ssl"] = None
+from tests.support.waiting import free_port
+from train_exporter.outputs.http.endpoint import Endpoint
+from train_exporter.settings import Settings
+from train_exporter.system.health import Health
+Endpoint(Settings(), Health(print), None).listen("127.0.0.1", port := free_port())
+with socket.create_connection(("127.0.0.1", port), timeout=30) as sock:
+    sock.sendall(b"GET /healthz HTTP/1.1\\r\\n\\r\\n")
+    print(sock.recv(12).decode())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "HTTP/1.1 200\n"
+
+
 def test_a_failure_to_observe_is_a_500_and_one_line(served):
     served.observation = lambda: 1 / 0
     assert [get(served.port, path).status for path in ("/metrics", "/snapshot")] == [500, 500]

@@ -5,20 +5,24 @@ from __future__ import annotations
 import re
 import select
 import socket
-import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPMessage
 from http.server import BaseHTTPRequestHandler
 from io import BytesIO
+from typing import TYPE_CHECKING
 
 from train_exporter.outputs.http.messages import HTTPS_ONLY, Address, Request, Response, plain
+
+if TYPE_CHECKING:  # a Python whose `ssl` is missing or broken must still serve plain HTTP
+    import ssl
 
 _REQUEST_SECONDS, _RESPONSE_SECONDS = 10.0, 30.0
 _MOST_REQUEST_BYTES = 32 << 10
 _CHUNK_BYTES = 64 << 10
 _TLS_FIRST_BYTE = b"\x16"
+_TLS_WAITS = {"SSLWantReadError": select.POLLIN, "SSLWantWriteError": select.POLLOUT}  # a TLS read may need to write
 _COMMON_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"), ("Connection", "close"))
 
 
@@ -73,21 +77,19 @@ class Connection:
                 self._unsent = [part for part in self._unsent if part]
             if self.request and self.response.on_sent:
                 self.response.on_sent(self.request)
-            if isinstance(self.socket, ssl.SSLSocket):
+            if hasattr(self.socket, "unwrap"):
                 with suppress(OSError):
                     self.socket.unwrap()  # tells the caller that the response is whole
         except BlockingIOError:
             self.awaited_event = select.POLLOUT if self.response else select.POLLIN
             return False
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:  # under TLS, a read may need to write
-            self.awaited_event = select.POLLOUT if isinstance(error, ssl.SSLWantWriteError) else select.POLLIN
-            return False
-        except OSError:  # the caller has left, or does not speak our TLS
-            pass
+        except OSError as error:  # unless TLS has to wait, the caller has left or does not speak our TLS
+            self.awaited_event = _TLS_WAITS.get(type(error).__name__, 0)
+            return not self.awaited_event
         return True
 
     def _read(self) -> Response | None:
-        if self._tls and not isinstance(self.socket, ssl.SSLSocket):
+        if self._tls and not isinstance(self.socket, self._tls.sslsocket_class):
             if self.socket.recv(1, socket.MSG_PEEK) != _TLS_FIRST_BYTE:
                 return plain(400, HTTPS_ONLY)
             self.socket = self._tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)

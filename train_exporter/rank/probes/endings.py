@@ -84,11 +84,13 @@ def record_return(recorder: Recorder, error: BaseException | None) -> None:
     """The script has come to its end, with this exception or none. The process may live on for a while."""
     if recorder.slots[layout.RETURNED_AT]:
         return
-    if error is not None:
-        record_exception(recorder, error)
-    recorder.slots[layout.RETURNED_AT] = now = monotonic()
-    if error is None:
-        recorder.slots[layout.PROGRESS_AT] = now
-    recorder.set_stage(FINISHING, now)
-    for callback in recorder.on_return:
-        callback()
+    try:
+        if error is not None:
+            record_exception(recorder, error)
+        else:
+            recorder.slots[layout.PROGRESS_AT] = monotonic()
+        recorder.slots[layout.RETURNED_AT] = now = monotonic()
+        recorder.set_stage(FINISHING, now)
+    finally:
+        for callback in recorder.on_return:
+            callback()

@@ -43,15 +43,13 @@ def end_wait(recorder: Recorder, entered: bool, now: float) -> None:
         recorder.slots[PREFETCHING_THREAD] = 0.0
 
 
-def count_batch(recorder: Recorder, began: float, now: float, samples: int | None) -> None:
+def count_batch(recorder: Recorder, began: float, now: float) -> None:
     slots = recorder.slots
     recorder.board.observe(layout.LOADER_HISTOGRAM, now - began)
     slots[layout.BATCHES] += 1.0
     slots[layout.PROGRESS_AT] = now
     if now - began > _SLOW_BATCH_SECONDS:
         slots[layout.SLOW_BATCHES] += 1.0
-    if samples and not recorder.manual_samples:
-        slots[layout.SAMPLES] += samples
     # A prefetching thread's batch can arrive between two optimizer calls of one step, so it does not begin a step.
     if get_ident() == recorder.training_thread:
         recorder.worked_at = now
@@ -125,7 +123,9 @@ def install(context: Context) -> None:
         try:
             if epoch is not None and epoch.workers_starting:
                 began = epochs.count_startup(recorder, epoch, began, now)
-            count_batch(recorder, began, now, epoch.samples_in(iterator, batch) if epoch else None)
+            count_batch(recorder, began, now)
+            if epoch is not None and not recorder.manual_samples:  # last, since the batch's own code may raise
+                recorder.slots[layout.SAMPLES] += epoch.samples_in(iterator, batch) or 0
         except Exception as error:
             context.failed("loader", error)
         return batch

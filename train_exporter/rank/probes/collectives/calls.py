@@ -23,22 +23,22 @@ class Calls:
         self.recorder = recorder
         self.tracker = Tracker(context, recorder)
         self.device_ops = DeviceOps(context, self.tracker)
-        self.open: dict[int, Op] = {}  # for each thread, the op whose call has not returned
+        self.running: dict[int, Op] = {}  # for each thread, the op whose call has not returned
         self.has_side_threads = False
 
     def began(self, communicator: Communicator, kind: int, size: int, peer: int, is_async: bool, tensor: Any) -> None:
         recorder, tracker, thread = self.recorder, self.tracker, get_ident()
-        if thread in self.open:  # torch runs no hook when a call raises, so this is the first that we hear of it
+        if thread in self.running:  # the last call raised, for which torch skips the hook that follows it
             self.raised(thread)
-        if communicator.runs_ahead and (capture := recorder.part(Capture)) is not None:
+        if communicator.on_gpu and (capture := recorder.part(Capture)) is not None:
             communicator.in_graph = True  # a captured op does not run now; graphs.py enters it at each replay
-            capture.append((communicator, kind, size, peer, False))
+            capture.append((communicator, kind, size, peer))
             return
-        self.open[thread] = op = tracker.enter(communicator, kind, size, peer, is_async)
+        self.running[thread] = op = tracker.enter(communicator, kind, size, peer, is_async)
         if thread != recorder.training_thread and not tracker.called_from_loop():
             op.from_loop, self.has_side_threads = False, True
             return
-        if communicator.runs_ahead:
+        if communicator.on_gpu:
             self.device_ops.began(op, tensor)
         elif tracker.by_work:
             tracker.finish_completed_work(op.began)
@@ -46,19 +46,19 @@ class Calls:
             recorder.worked_at = op.began
 
     def returned(self, work: Any) -> None:
-        op = self.open.pop(get_ident(), None)
+        op = self.running.pop(get_ident(), None)
         if op is None:
             return
-        if op.communicator.runs_ahead:
+        if op.communicator.on_gpu:
             needs_caller = op.is_async and op.end_timing is not None
             self.device_ops.returned(op, work, sys._getframe(1).f_back if needs_caller else None)
         else:
-            self.tracker.follow_work(op, work)
+            self.tracker.keep_work(op, work)
 
     def raised(self, thread: int) -> None:
         """The backend refused the op, or failed to launch it. The housekeeping thread may be the one to find out."""
-        op = self.open.pop(thread, None)
-        if op is not None and self.tracker.withdraw(op) and op.from_loop and op.communicator.runs_ahead:
+        op = self.running.pop(thread, None)
+        if op is not None and self.tracker.withdraw(op) and op.from_loop and op.communicator.on_gpu:
             self.tracker.show_unblocked()
             if thread == get_ident():
                 self.device_ops.leave_call(op, None, None)

@@ -27,19 +27,23 @@ class Communicator:
 
     All members must call the same collectives in the same order, so one collective has the same position on every
     rank. Sends and receives involve only two ranks, so they are numbered for each peer and direction instead.
+
+    `ends_visible` turns false for good when we cannot see ops complete: under blocking wait, when `device_ops` finds no
+    way to learn of an op's end, or when `polling` finds that the backend hides its ops. Ops are then counted at their
+    launch, and the watcher calls the group unreadable and blames no rank that may be waiting in it.
     """
 
     def __init__(self, name: str, backend: Any, device_type: str, ranks: dict[int, int]) -> None:
         self.name, self.ranks = name, ranks  # `ranks` maps global ranks to the group's own
         self.backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL adds a wrapper
         self.backend_name = str(self.backend.name()).lower()
-        self.runs_ahead = device_type != "cpu" and self.backend_name != "gloo"  # its ops are queued on a GPU
-        self.readable = not (self.runs_ahead and _uses_blocking_wait())  # we can see its ops complete
+        self.on_gpu = device_type != "cpu" and self.backend_name != "gloo"  # its ops are queued on a GPU
+        self.ends_visible = not (self.on_gpu and _uses_blocking_wait())
         self.has_result_futures = True  # until one of its Work objects shows otherwise
         # Ranks may call `train_exporter.start()` at different times, so positions go on from the backend's count.
-        self.first_position = self.entered = self.completed = torch_compat.sequence_number(self.backend)
+        self.initial_count = self.entered = self.completed = torch_compat.sequence_number(self.backend)
         self.peers: dict[int, PeerCount] = {}  # by global rank
-        self.batch: list[Any] | None = None  # the ops of an open coalescing block, as in `batch_isend_irecv`
+        self.coalesced: list[Any] | None = None  # the ops of an open coalescing block, as in `batch_isend_irecv`
         self.in_graph = False  # some of its ops have been captured in a CUDA graph
         self.device_index: int | None = None
         self.used_at = 0.0
@@ -81,13 +85,13 @@ class Communicators:
             self._show(found, evict=True)
         return found
 
-    def can_follow(self, group: Any) -> bool:
+    def is_supported(self, group: Any) -> bool:
         """We cannot follow a group written in Python, nor the placeholder for one that this rank is not in."""
         return type(group) is self._native_type
 
     def add_group(self, group: Any) -> _Group:
         key = id(group)
-        if key in self._groups or not self.can_follow(group):
+        if key in self._groups or not self.is_supported(group):
             return self._groups.get(key, _Group({}))
         ranks = torch_compat.GROUP_RANKS.get().get(group, {})
         name = torch_compat.GROUP_NAMES.get().get(group, "unnamed")
@@ -115,9 +119,8 @@ class Communicators:
             if communicator is not None and communicator.backend is None:
                 self._hide(communicator)
 
-    def mark_unreadable(self, communicator: Communicator) -> None:
-        """The watcher then reports that we cannot see its ops complete, and blames no rank that may wait in one."""
-        self._board.slots[communicator.first_slot + layout.GROUP_READABLE] = communicator.readable = False
+    def mark_ends_invisible(self, communicator: Communicator) -> None:
+        self._board.slots[communicator.first_slot + layout.GROUP_READABLE] = communicator.ends_visible = False
 
     def count_with_peer(self, communicator: Communicator, peer: int, kind: int, change: int) -> int:
         """Returns the position of a send or recv. A recv from any source has no peer, and gets 0."""
@@ -147,13 +150,13 @@ class Communicators:
         shown.row = row = self.on_board.index(None)
         shown.first_slot = first = layout.GROUPS + row * layout.GROUP_SLOTS
         self.on_board[row], slots = shown, self._board.slots
-        facts = {"name": shown.name[:100], "backend": shown.backend_name, "runs_ahead": shown.runs_ahead}
+        facts = {"name": shown.name[:100], "backend": shown.backend_name, "runs_ahead": shown.on_gpu}
         if not self._board.write(layout.GROUP_FACTS[row], {**facts, "members": as_runs(sorted(shown.ranks))}):
             self._board.write(layout.GROUP_FACTS[row], {**facts, "members": []})
         slots[first + layout.GROUP_ENTERED] = shown.entered
         slots[first + layout.GROUP_COMPLETED] = shown.completed
         slots[first + layout.GROUP_TIMEOUT] = torch_compat.timeout_seconds(shown.backend)
-        slots[first + layout.GROUP_READABLE] = shown.readable
+        slots[first + layout.GROUP_READABLE] = shown.ends_visible
         slots[first + layout.GROUP_USED] = 1
 
     def _hide(self, communicator: Communicator) -> None:

@@ -56,10 +56,10 @@ class DeviceOps:
     def returned(self, op: Op, work: Any, caller: FrameType | None) -> None:
         if op.from_loop:
             self.leave_call(op, work, caller)
-        if op.communicator.batch is not None:
-            op.communicator.batch.append(op)
+        if op.communicator.coalesced is not None:
+            op.communicator.coalesced.append(op)
         else:
-            self.follow((op,), self._completion_check(op, work))
+            self.await_end((op,), self._completion_check(op, work))
 
     def leave_call(self, op: Op, work: Any, caller: FrameType | None) -> None:
         self._tracker.show_unblocked()
@@ -70,16 +70,19 @@ class DeviceOps:
             self._entered_peers_phase = False
             self._recorder.leave(monotonic())
 
-    def batch_launched(self, ops: Sequence[Op], work: Any) -> None:
+    def coalesced_launched(self, ops: Sequence[Op], work: Any) -> None:
         """Coalesced ops are launched together when their block ends, and share one Work."""
         if ops[0].from_loop and (clock := self._recorder.part(DeviceClock)):
-            clock.on_stream(device_timing.batch_launched, clock, ops, work)
-        self.follow(ops, self._completion_check(ops[0], work))
+            clock.on_stream(device_timing.coalesced_launched, clock, ops, work)
+        self.await_end(ops, self._completion_check(ops[0], work))
 
     def _completion_check(self, op: Op, work: Any) -> Callable[[], bool] | None:
-        """Finds the best way to learn of an op's end. Keeping its Work is none: that keeps its tensors on the GPU."""
+        """Returns a function that tells whether the op is over, or None if there is no way to know.
+
+        The function must not hold the Work, which would keep the op's tensors in GPU memory until our next poll.
+        """
         communicator = op.communicator
-        if not communicator.readable:
+        if not communicator.ends_visible:
             return None
         if work is not None and communicator.has_result_futures:
             try:
@@ -93,18 +96,22 @@ class DeviceOps:
             return partial(clock.marks.is_reached, mark)
         return self.flight_recorder.completion_check(communicator)
 
-    def follow(self, ops: Sequence[Op], is_done: Callable[[], bool] | None) -> None:
+    def await_end(self, ops: Sequence[Op], is_done: Callable[[], bool] | None) -> None:
         """An op whose end we cannot see is counted at once, since it would otherwise look like a stall."""
         for op in ops:
-            if is_done is not None and op.communicator.readable:
+            if is_done is not None and op.communicator.ends_visible:
                 op.is_done = is_done
             else:
-                self._tracker.communicators.mark_unreadable(op.communicator)
+                self._tracker.communicators.mark_ends_invisible(op.communicator)
                 self._tracker.finish(op, monotonic())
 
     def enter_graph(self, capture: Capture) -> list[Op]:
-        """Enters the ops of a CUDA graph that is about to be replayed. Pass them to `follow` afterwards."""
-        ops = [self._tracker.enter(*call) for call in capture if call[0].backend is not None]
+        """Enters the ops of a CUDA graph that is about to be replayed. Pass them to `await_end` afterwards."""
+        ops = [
+            self._tracker.enter(communicator, kind, size, peer, is_async=False)
+            for communicator, kind, size, peer in capture
+            if communicator.backend is not None
+        ]
         call_site = self._find_call_site(2)
         for op in ops:
             op.call_site = call_site

@@ -1,4 +1,4 @@
-"""Queues an op's mark, and chooses which of the timer's three ways measures the op. See `cuda/timer.py`.
+"""Queues a mark before each op on a GPU, and has the timer (`cuda/timer.py`) record the events that measure it.
 
 The public functions call CUDA, so they are run through `DeviceClock.on_stream`, which passes the current stream.
 """
@@ -20,19 +20,22 @@ from train_exporter.rank.probes.cuda.timer import FUNCTIONAL, WAITING, Timer
 def begin(stream: int, clock: DeviceClock, op: Op, in_backward: bool) -> None:
     """Runs before the backend gets the op. It leaves in `op.end_timing` what `end` must do after the call."""
     _mark(stream, clock, op)
-    timer, is_coalesced = clock.timer, op.communicator.batch is not None
+    timer, is_coalesced = clock.timer, op.communicator.coalesced is not None
     if not is_coalesced:
-        clock.end_window_if_long(op.began)
-    if not timer.running:
+        clock.end_window_if_long(op.began)  # a loop with no steps must publish its times too
+    if not timer.running:  # this step is not among those that are timed
         return
-    if op.is_async or is_coalesced:  # it runs on the backend's own stream
+    if op.is_async or is_coalesced:
+        # The op runs on the backend's own stream, and is timed from its launch to the end of the wait for it.
         timer.has_ops_elsewhere = True
         if stream == timer.stream and not is_coalesced:
             op.end_timing = partial(_launched_async, timer, op, in_backward, not op.call_site)
     elif stream == timer.stream:
+        # The op runs on the training stream. Each `switch` records an event there, one before it and one after.
         activity = timer.switch(WAITING)
         op.end_timing = lambda work, caller: timer.switch(activity, (op,))
     else:
+        # The op runs on another stream that the script has made current, and gets its two events there.
         timer.has_ops_elsewhere = True
         start = timer.record(stream)
         op.end_timing = lambda work, caller: timer.ran_on_side_stream(op, start, stream)
@@ -45,7 +48,7 @@ def end(stream: int, clock: DeviceClock, op: Op, work: Any, caller: FrameType | 
         end_timing(work, caller)
 
 
-def batch_launched(stream: int, clock: DeviceClock, ops: Sequence[Op], work: Any) -> None:
+def coalesced_launched(stream: int, clock: DeviceClock, ops: Sequence[Op], work: Any) -> None:
     if clock.timer.running and stream == clock.timer.stream:
         _expect_wait(clock.timer, ops, work, python_gets_work=True)
 
@@ -79,7 +82,10 @@ def _launched_async(
 
 
 def _expect_wait(timer: Timer, ops: Sequence[Op], work: Any, python_gets_work: bool) -> None:
-    """The Work is held, to keep its id, until the wait or the op's end. NCCL holds its tensors that long anyway."""
+    """This is the one case in which we hold an NCCL Work, so that its id identifies the wait for it.
+
+    We let go at that wait, and NCCL itself keeps an asynchronous op's tensors until then, so it costs no GPU memory.
+    """
     if work is not None:
         timer.launched(id(work) if python_gets_work else FUNCTIONAL, ops)
         ops[0].work = work if python_gets_work else None

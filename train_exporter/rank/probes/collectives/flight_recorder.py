@@ -41,14 +41,16 @@ class FlightRecorder:
         key, sequence = self._awaited[communicator] = str(uid), torch_compat.sequence_number(communicator.backend)
         return lambda: self._completed.get(key, -1) >= sequence
 
-    def refresh(self, now: float) -> list[Communicator]:
+    def refresh(self, now: float, is_safe: Callable[[], bool]) -> list[Communicator]:
         """Takes a dump if one is needed and due. Returns the communicators that it turned out to be useless for."""
         behind = {
             communicator: uid
             for communicator, (uid, sequence) in list(self._awaited.items())
-            if communicator.backend is not None and communicator.readable and self._completed.get(uid, -1) < sequence
+            if communicator.backend is not None
+            and communicator.ends_visible
+            and self._completed.get(uid, -1) < sequence
         }
-        if not behind or now < self._next_dump_at:
+        if not behind or now < self._next_dump_at or not is_safe():
             return []
         began = thread_time()
         self._completed = torch_compat.last_completed_ops()

@@ -64,7 +64,7 @@ def install(context: Context) -> None:
         finally:
             if calls and ops:
                 with context.guard("collectives"):
-                    calls.device_ops.follow(ops, is_done)
+                    calls.device_ops.await_end(ops, is_done)
 
     context.patches.replace(graph_type, "capture_begin", capture_begin)
     context.patches.replace(graph_type, "capture_end", capture_end)

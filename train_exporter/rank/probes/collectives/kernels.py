@@ -69,7 +69,7 @@ class Kernels:
                 raise
             try:
                 boxed = result[1] if type(result) is tuple else result
-                if get_ident() in calls.open:
+                if get_ident() in calls.running:
                     calls.returned(None if boxed is None else unbox_work(boxed))
             except Exception as error:
                 context.failed("collectives", error)

@@ -32,7 +32,7 @@ class Observer:
 
     def watch(self, group: Any) -> None:
         """Hooks are added to each group. Kernels see all groups without this."""
-        if self._hooks is not None and self.communicators.can_follow(group):
+        if self._hooks is not None and self.communicators.is_supported(group):
             self._hooks.add(group)
 
     def before_destroy(self, group: Any) -> None:
@@ -52,7 +52,7 @@ class Observer:
         for op in list(tracker.pending):
             if op.communicator.backend is not None:
                 continue
-            if op.communicator.runs_ahead and op.is_done:
+            if op.communicator.on_gpu and op.is_done:
                 # NCCL runs what it has queued before it shuts down, so the op is counted. It may still hang there.
                 tracker.finish(op, monotonic(), completed=False)
             else:

@@ -40,16 +40,13 @@ class Poller:
                     # The script may change a group's timeout at any time.
                     self._slots[each.first_slot + layout.GROUP_TIMEOUT] = torch_compat.timeout_seconds(each.backend)
                     if self._hides_its_ops(each):
-                        self._tracker.communicators.mark_unreadable(each)
+                        self._tracker.communicators.mark_ends_invisible(each)
         self.publish(now)
 
     def finish_completed(self, now: float) -> None:
         tracker = self._tracker
-        # torch adds to the flight recorder's maps while it makes a group and in a group's first op. A dump reads them
-        # without a lock, and could crash the rank.
-        if not tracker.recorder.in_rendezvous and all(op.position != 1 for op in list(self._calls.open.values())):
-            for communicator in self._calls.device_ops.flight_recorder.refresh(now):
-                tracker.communicators.mark_unreadable(communicator)
+        for communicator in self._calls.device_ops.flight_recorder.refresh(now, self._dump_is_safe):
+            tracker.communicators.mark_ends_invisible(communicator)
         held_up = set()  # NCCL runs a communicator's collectives in order, so none after an open one can be over
         for op in list(tracker.pending):
             communicator, is_done, is_collective = op.communicator, op.is_done, op.kind < SEND
@@ -58,10 +55,18 @@ class Poller:
             if is_done is None:
                 if not is_collective and now - op.began > _OLD_SECONDS:
                     self._finish_if_abandoned(op, now)
-            elif not communicator.readable or is_done():
+            elif not communicator.ends_visible or is_done():
                 tracker.finish(op, now)
-            elif is_collective and communicator.runs_ahead:
+            elif is_collective and communicator.on_gpu:
                 held_up.add(communicator)
+
+    def _dump_is_safe(self) -> bool:
+        """torch adds to the flight recorder's maps while it makes a group and in a group's first op.
+
+        A dump reads those maps without a lock, so it could crash the rank at such a time.
+        """
+        in_first_op = any(op.position == 1 for op in list(self._calls.running.values()))
+        return not in_first_op and not self._calls.recorder.in_rendezvous
 
     def _finish_if_abandoned(self, op: Op, now: float) -> None:
         """On gloo only wait() ends a send or recv. If the script drops the Work instead, a weak reference shows it."""
@@ -74,9 +79,9 @@ class Poller:
                 by_work.pop(key, None)
 
     def _find_calls_that_raised(self, now: float) -> None:
-        """No hook runs when a call raises. If the script caught the error and went on, its stack has left the call."""
+        """No hook tells us that a call raised. If the script caught that and went on, its stack shows it."""
         recorder = self._calls.recorder
-        for thread, op in list(self._calls.open.items()):
+        for thread, op in list(self._calls.running.items()):
             # If the error is ending the rank, the op stays on the board as evidence.
             if now - op.began < _OLD_SECONDS or recorder.failure_id:
                 continue
@@ -85,22 +90,21 @@ class Poller:
                 in_call = is_still_calling(op.call_site, frame)
             else:
                 in_call = _may_be_in_call(frame)
-            if not in_call and self._calls.open.get(thread) is op:
+            if not in_call and self._calls.running.get(thread) is op:
                 self._calls.raised(thread)
 
     def _hides_its_ops(self, communicator: Communicator) -> bool:
-        """An unfamiliar backend may bypass the hooks, or never report a completion. Neither may look like a stall."""
-        if not communicator.readable or communicator.completed > communicator.first_position:
+        """An unfamiliar backend must never look like a stall. Once one of its ops has completed, it is trusted."""
+        if not communicator.ends_visible or communicator.completed > communicator.initial_count:
             return False
-        # The backend's count is read before ours, since our hook runs before the backend counts an op.
-        sequence = torch_compat.sequence_number(communicator.backend)
-        if communicator.entered == communicator.first_position:
-            return sequence > communicator.entered + 1 and not communicator.peers and not communicator.in_graph
-        if not communicator.runs_ahead:
+        return _bypasses_hooks(communicator) or (communicator.on_gpu and self._never_completes(communicator))
+
+    def _never_completes(self, communicator: Communicator) -> bool:
+        starts = [op.began for op in list(self._tracker.pending) if op.communicator is communicator and op.kind < SEND]
+        if not starts:
             return False
         steps = self._slots[layout.STEPS] - self._steps_at_first_op.setdefault(communicator, self._slots[layout.STEPS])
-        starts = [op.began for op in list(self._tracker.pending) if op.communicator is communicator and op.kind < SEND]
-        return bool(starts) and steps >= _UNSEEN_STEPS and self._slots[layout.STEP_AT] - starts[0] > _UNSEEN_SECONDS
+        return bool(steps >= _UNSEEN_STEPS and self._slots[layout.STEP_AT] - starts[0] > _UNSEEN_SECONDS)
 
     def publish(self, now: float) -> None:
         """Puts the training loop's oldest pending ops on the board."""
@@ -113,6 +117,13 @@ class Poller:
         if shown != self._published:
             self._published = shown
             self._tracker.board.write(layout.PENDING, shown)
+
+
+def _bypasses_hooks(communicator: Communicator) -> bool:
+    """Whether the backend has counted several ops of which we have seen none. One alone is not taken as proof."""
+    by_backend = torch_compat.sequence_number(communicator.backend)  # read first, as our hook counts an op first
+    saw_none = communicator.entered == communicator.initial_count and not (communicator.peers or communicator.in_graph)
+    return saw_none and by_backend > communicator.entered + 1
 
 
 def _may_be_in_call(innermost: FrameType | None) -> bool:

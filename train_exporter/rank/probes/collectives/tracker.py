@@ -1,7 +1,11 @@
 """Keeps each op from its call to its completion. Only this module advances a communicator's positions.
 
-The training thread, autograd's threads and the housekeeping thread all call in, with no lock that could deadlock
-training. Taking an op out of `pending` is one atomic step, and only the thread that does so goes on to finish the op.
+An op leaves in one of three ways. `finish` counts it. `drop` forgets it and leaves its position entered, as after a
+failed wait, when peers may still be in the op. `withdraw` takes its position back too, as when the call was refused.
+
+Any thread may call in: the loop's, autograd's, a backend's, the script's others and ours. A lock could deadlock
+training, and none is needed. CPython switches threads only at calls and loops, so a counter's update is never split.
+Taking an op out of `pending` is atomic too, and only the thread that does so goes on to finish the op.
 """
 
 from __future__ import annotations
@@ -51,7 +55,7 @@ class Tracker:
         else:
             position = self.communicators.count_with_peer(communicator, peer, kind, 1)
         # Coalesced ops are waited for together. They share one start time, which is how the diagnosis can tell.
-        began = communicator.batch[0].began if communicator.batch else now
+        began = communicator.coalesced[0].began if communicator.coalesced else now
         op = Op(communicator, kind, position, peer, size, began, is_async)
         self.pending[op] = True
         if len(self.pending) > _MOST_PENDING:
@@ -69,7 +73,7 @@ class Tracker:
             self.slots[communicator.first_slot + GROUP_ENTERED] = communicator.entered = op.position - 1
         return True
 
-    def follow_work(self, op: Op, work: Any) -> None:
+    def keep_work(self, op: Op, work: Any) -> None:
         """Keeps the Work of an op that gloo has accepted, in order to ask it later whether the op is over."""
         if work is None:
             self.finish(op, monotonic())

@@ -116,10 +116,10 @@ def _wrap_wait(context: Context, original: Any) -> Any:
             op.waited = True
             tracker.finish(op, monotonic())
             return result
-        # On NCCL we do not keep the Work, so its op cannot be looked up. The wait is most often for the latest.
+        # On NCCL there is no map from Work to op. The wait is most often for the latest.
         if (op := calls.device_ops.latest) is None:
             return call()
-        if op.kind == BARRIER or not op.communicator.readable:  # only then can wait() block the thread
+        if op.kind == BARRIER or not op.communicator.ends_visible:  # a barrier and blocking wait do block the thread
             return _thread_waits(tracker, op, op.began, call)
         if not op.is_async and is_in_distributed_api(sys._getframe(1)):  # the op ran on this stream, and was timed
             return call()
@@ -181,8 +181,8 @@ def _wrap_start_coalescing(context: Context, original: Any) -> Any:
     def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(group, *args, **kwargs)
         communicator = _coalescing(context, group, args, kwargs)
-        if communicator is not None and communicator.runs_ahead:
-            communicator.batch = []
+        if communicator is not None and communicator.on_gpu:
+            communicator.coalesced = []
         return result
 
     return start_coalescing
@@ -192,7 +192,7 @@ def _wrap_end_coalescing(context: Context, original: Any) -> Any:
     def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
         calls, ops = calls_of(context), None
         if communicator := _coalescing(context, group, args, kwargs):
-            ops, communicator.batch = communicator.batch, None
+            ops, communicator.coalesced = communicator.coalesced, None
         if calls is None or not ops:
             return original(group, *args, **kwargs)
         if ops[0].from_loop:
@@ -200,14 +200,14 @@ def _wrap_end_coalescing(context: Context, original: Any) -> Any:
         try:
             work = original(group, *args, **kwargs)
         except BaseException:
-            for op in ops:
+            for op in ops:  # the backend accepted each call, so they keep their positions
                 calls.tracker.drop(op)
             raise
         finally:
             if ops[0].from_loop:
                 calls.tracker.show_unblocked()
         with context.guard("collectives"):
-            calls.device_ops.batch_launched(ops, work)
+            calls.device_ops.coalesced_launched(ops, work)
         return work
 
     return end_coalescing
