@@ -137,3 +137,18 @@ def test_we_make_no_cuda_context(launch):
     )
     assert job.report("initialised") is False
     assert job.finish().value("train_steps_total") == 2
+
+
+def test_a_job_with_a_side_threads_collective_and_no_destroy_exits_cleanly(launch):
+    job = launch(
+        """
+        import threading
+        from gpu_kit import *
+        dist.init_process_group("gloo")
+        side = threading.Thread(target=dist.all_reduce, args=(torch.ones(1),), kwargs={"group": dist.new_group([0])})
+        side.start()
+        side.join()
+        """,
+        ranks=1,
+    )
+    assert job.wait() == 0, job.log

@@ -30,16 +30,16 @@ class DeviceOps:
         self._find_call_site = CallSiteFinder(context.torch).find
         self._backward_call_site: CallSite = ()
         self._entered_peers_phase = False
-        self._recorder.on_backward_began.append(self._backward_began)
 
     def _backward_began(self) -> None:
         """Autograd runs a GPU's backward pass on another thread, whose stack does not show who called `backward`."""
-        if self.latest is not None:
-            self._backward_call_site = self._find_call_site(1)
+        self._backward_call_site = self._find_call_site(1)
 
     def began(self, op: Op, tensor: Any) -> None:
         recorder, communicator = self._recorder, op.communicator
         op.call_site = self._find_call_site(3)
+        if self.latest is None and self._backward_began not in recorder.on_backward_began:
+            recorder.on_backward_began.append(self._backward_began)  # not sooner, so that gloo does not pay for it
         if communicator.device_index is None and tensor is not None and tensor.is_cuda:
             communicator.device_index = tensor.get_device()
             start_clock(self._context, recorder, communicator.device_index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ from train_exporter.rank.torch_compat import HOOK_OP_NAMES
 
 _HOOK_ID = 0x7452_4149_4E45  # any number that other tools are unlikely to choose
 _SIZED_BY_OUTPUT = (RECV, OPS.index("scatter"))  # this rank's data is what it receives
+_hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # every group that has our hooks, also after `stop()`
 
 
 def are_offered(torch: Any) -> bool:
@@ -25,18 +27,32 @@ def _kind_of(name: str) -> int | None:
     return OPS.index(max(matches, key=len)) if matches else None
 
 
+def _unregister(group: Any) -> None:
+    _hooked.discard(group)
+    group.unregister_pre_hook(_HOOK_ID)
+    group.unregister_post_hook(_HOOK_ID)
+
+
+@atexit.register
+def _unregister_all() -> None:
+    """torch frees a group that the script never destroyed after Python has shut down, and a hook in it segfaults."""
+    for group in list(_hooked):
+        _unregister(group)
+
+
 class Hooks:
     def __init__(self, context: Context, calls: Calls) -> None:
         self._context, self._calls = context, calls
-        self._groups: dict[int, Any] = {}  # weak references, by id
+        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._kinds = {member.value: _kind_of(name) for name, member in HOOK_OP_NAMES.get().__members__.items()}
 
     def add(self, group: Any) -> None:
-        known = self._groups.get(id(group))
-        if known is not None and known() is group:
+        if group in self._groups:
             return
+        self._groups.add(group)
+        _hooked.add(group)
         # The group holds its hooks in C++, so a strong reference would make a cycle that Python cannot collect.
-        self._groups[id(group)] = weak_group = weakref.ref(group)
+        weak_group = weakref.ref(group)
         context, calls, kinds = self._context, self._calls, self._kinds
         recorder, find = calls.recorder, calls.tracker.communicators.find
 
@@ -64,10 +80,9 @@ class Hooks:
 
     def remove(self, group: Any) -> None:
         """Removes our hooks from a group, or with None from all groups."""
-        for key in list(self._groups) if group is None else [id(group)]:
-            weak_group = self._groups.pop(key, None)
-            hooked = weak_group() if weak_group else None
+        for hooked in [each for each in self._groups if group is None or each is group]:
+            self._groups.discard(hooked)
             # torch reads a group's hooks without a lock, so removing them could crash a side thread that is in a call.
-            if hooked is not None and not self._calls.has_side_threads:
-                hooked.unregister_pre_hook(_HOOK_ID)
-                hooked.unregister_post_hook(_HOOK_ID)
+            # They then stay until Python exits, and do nothing.
+            if not self._calls.has_side_threads:
+                _unregister(hooked)
