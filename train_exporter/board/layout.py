@@ -12,7 +12,6 @@ import struct
 from dataclasses import fields
 from typing import NamedTuple
 
-from train_exporter.model import vocabulary
 from train_exporter.model.board_values import BoardValues
 from train_exporter.model.vocabulary import BUCKET_BOUNDS, OPS, PHASES, PROBES, RING_EVENTS
 
@@ -97,9 +96,6 @@ HEADER_SLOTS = _slots
 
 EVENT_RECORD = struct.Struct("8d")  # the fields of `model.events.Event`
 RING_OFFSET = HEADER_SLOTS * 8
-EVENT_STEP, EVENT_BACKWARD, EVENT_PHASE = vocabulary.EVENT_STEP, vocabulary.EVENT_BACKWARD, vocabulary.EVENT_PHASE
-EVENT_OPTIMIZER, EVENT_DEVICE_OP = vocabulary.EVENT_OPTIMIZER, vocabulary.EVENT_DEVICE_OP
-EVENT_DEVICE_STEP = vocabulary.EVENT_DEVICE_STEP
 
 # For each mark: when it was queued, then the op that follows it, as in BLOCKING, or -1.
 MARKS = 2048  # CUDA lets the CPU queue about a thousand launches on a stream

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
 from train_exporter.board import layout
-from train_exporter.model.vocabulary import PHASES
+from train_exporter.model.vocabulary import EVENT_PHASE, PHASES
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.probes.batch_sizes import leading_size
@@ -80,7 +80,7 @@ class Phase(ContextDecorator):
             recorder.declared[:] = [other for other in recorder.declared if other is not entry]
             now = _publish_declared(recorder)
             if recorder.tracing:
-                recorder.board.add_event(layout.EVENT_PHASE + entry[0], began, now)
+                recorder.board.add_event(EVENT_PHASE + entry[0], began, now)
 
 
 def _limit(value: Any) -> float:

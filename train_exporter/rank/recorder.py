@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
-from train_exporter.board.layout import EVENT_PHASE, EVENT_STEP, PHASE, PHASE_SECONDS, PHASE_SINCE, PROGRESS_AT
-from train_exporter.model.vocabulary import COMPUTE, PEERS, STARTUP
+from train_exporter.board.layout import PHASE, PHASE_SECONDS, PHASE_SINCE, PROGRESS_AT
+from train_exporter.model.vocabulary import COMPUTE, EVENT_PHASE, EVENT_STEP, PEERS, STARTUP
 
 Part = TypeVar("Part")
 

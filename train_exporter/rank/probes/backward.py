@@ -7,8 +7,8 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from train_exporter.board.layout import COMPILING, EVENT_BACKWARD, IN_BACKWARD, PROGRESS_AT
-from train_exporter.model.vocabulary import COMPUTE
+from train_exporter.board.layout import COMPILING, IN_BACKWARD, PROGRESS_AT
+from train_exporter.model.vocabulary import COMPUTE, EVENT_BACKWARD
 from train_exporter.rank.context import Context
 from train_exporter.rank.torch_compat import RUN_BACKWARD, uncompiled
 

@@ -12,7 +12,8 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from train_exporter.board.layout import COMPILING, EVENT_OPTIMIZER, PROGRESS_AT, STEP_HISTOGRAM, STEPS
+from train_exporter.board.layout import COMPILING, PROGRESS_AT, STEP_HISTOGRAM, STEPS
+from train_exporter.model.vocabulary import EVENT_OPTIMIZER
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.recorder import Recorder

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from tests.support import samples
 from train_exporter.board import layout
 from train_exporter.board.board import Board
+from train_exporter.model import vocabulary
 from train_exporter.model.vocabulary import INPUT, OPS
 from train_exporter.outputs.otlp.ids import Run
 from train_exporter.outputs.otlp.tracer import Tracer
 from train_exporter.watcher.job.member import Member
 
-ALL_REDUCE, LOADER = OPS.index("all_reduce"), layout.EVENT_PHASE + INPUT
+ALL_REDUCE, LOADER = OPS.index("all_reduce"), vocabulary.EVENT_PHASE + INPUT
 
 
 class Node:
@@ -34,7 +35,7 @@ class Node:
         for rank, board in self.boards.items():
             for event in events(rank, self.now, end):
                 board.add_event(*event)
-            board.add_event(layout.EVENT_STEP, self.now, end)
+            board.add_event(vocabulary.EVENT_STEP, self.now, end)
             board.slots[layout.STEPS] += 1
         self.now = end
         if read:
@@ -122,7 +123,7 @@ def test_events_that_the_ring_lost_are_counted_and_tracing_goes_on():
 def test_the_first_manual_step_takes_in_those_that_optimizers_counted():
     node = Node([0], 1, 1.0)
     for end in (1.0, 2.0):
-        node.step(end, lambda rank, start, end: [(layout.EVENT_OPTIMIZER, end - 0.5, end)], read=False)
+        node.step(end, lambda rank, start, end: [(vocabulary.EVENT_OPTIMIZER, end - 0.5, end)], read=False)
     node.boards[0].slots[layout.STEPS] = node.now = 0.0
     node.step(2.1)
     names = Counter(span.name for span in node.spans if span.attributes["step"] == 1)
@@ -141,11 +142,11 @@ def test_a_step_has_the_throttle_reasons_that_were_in_force_during_it():
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(0, layout.EVENT_PHASE + 30), st.floats(0, 2), st.floats(0, 1)), max_size=20))
+@given(st.lists(st.tuples(st.integers(0, vocabulary.EVENT_PHASE + 30), st.floats(0, 2), st.floats(0, 1)), max_size=20))
 def test_any_events_nest_inside_their_parents(events):
     node = Node([0, 1], 2, 1.0)
     node.step(1.0)
-    spans = [(kind, at, at + seconds) for kind, at, seconds in events if kind != layout.EVENT_STEP]
+    spans = [(kind, at, at + seconds) for kind, at, seconds in events if kind != vocabulary.EVENT_STEP]
     node.step(2.0, lambda *_: spans)
     by_trace = defaultdict(dict)
     for span in node.spans:
@@ -171,9 +172,9 @@ class GpuNode(Node):
             if began is not None:
                 number, (*parts, last) = self.boards[rank].slots[layout.STEPS], times(rank)
                 yield ALL_REDUCE, began + 0.001, start + 0.001
-                yield layout.EVENT_DEVICE_OP, began + 0.001, last[1], ALL_REDUCE
-                yield from ((layout.EVENT_DEVICE_STEP, *part, number - 1) for part in parts)
-                yield layout.EVENT_DEVICE_STEP, *last, number
+                yield vocabulary.EVENT_DEVICE_OP, began + 0.001, last[1], ALL_REDUCE
+                yield from ((vocabulary.EVENT_DEVICE_STEP, *part, number - 1) for part in parts)
+                yield vocabulary.EVENT_DEVICE_STEP, *last, number
 
         self.began = self.now
         self.step(end, late_news)

@@ -22,7 +22,8 @@ from time import monotonic
 from typing import Any, Protocol
 
 from train_exporter.board import layout
-from train_exporter.board.layout import DEVICE_HISTOGRAMS, EVENT_DEVICE_OP, EVENT_DEVICE_STEP, HISTOGRAM_SLOTS
+from train_exporter.board.layout import DEVICE_HISTOGRAMS, HISTOGRAM_SLOTS
+from train_exporter.model.vocabulary import EVENT_DEVICE_OP, EVENT_DEVICE_STEP
 from train_exporter.rank.probes.cuda.runtime import Runtime
 from train_exporter.rank.recorder import Recorder
 
