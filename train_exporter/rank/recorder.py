@@ -109,9 +109,10 @@ class Recorder:
     def count_as_waiting(self, seconds: float, now: float) -> None:
         """Moves the last `seconds` of the default phase to the peers phase, for a wait that no hook saw begin."""
         if self.phase == self.default_phase:
-            slots = self.slots
-            seconds = min(seconds, now - slots[PHASE_SINCE])
-            slots[PHASE_SINCE] += seconds
+            slots, since = self.slots, self.slots[PHASE_SINCE]
+            if seconds > now - since:
+                seconds = now - since
+            slots[PHASE_SINCE] = since + seconds
             slots[PHASE_SECONDS + PEERS] += seconds
 
     def end_step(self, now: float) -> None:

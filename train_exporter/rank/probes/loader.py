@@ -71,26 +71,22 @@ class _Epoch:
 class _Epochs:
     def __init__(self) -> None:
         self._by_iterator: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()
-        self._latest: _Epoch | None = None
+        self.latest: _Epoch | None = None
         self._published_workers: list[int] = []
         # Forked workers inherit this shared memory, and the first of them writes the time when it is ready.
         self.worker_ready_at: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
 
-    def before_batch(self, recorder: Recorder, iterator: Any, entered: bool) -> _Epoch:
-        """Tells the watcher which worker the loop is about to wait for."""
-        epoch = self._latest
-        if epoch is None or epoch.iterator() is not iterator:
-            epoch = self._by_iterator.get(iterator) or _Epoch(iterator)
-            self._latest = self._by_iterator[iterator] = epoch
-        if epoch.workers:
-            if epoch.workers is not self._published_workers:
-                self._published_workers = epoch.workers
-                recorder.board.write(layout.WORKERS, epoch.workers)
-            worker = torch_compat.awaited_worker(iterator)
-            recorder.slots[AWAITED_WORKER] = 0 if worker is None else worker + 1
-        elif entered:
-            recorder.slots[AWAITED_WORKER] = 0.0
+    def switch_to(self, iterator: Any) -> _Epoch:
+        epoch = self._by_iterator.get(iterator) or _Epoch(iterator)
+        self.latest = self._by_iterator[iterator] = epoch
         return epoch
+
+    def show_awaited_worker(self, recorder: Recorder, epoch: _Epoch, iterator: Any) -> None:
+        if epoch.workers is not self._published_workers:
+            self._published_workers = epoch.workers
+            recorder.board.write(layout.WORKERS, epoch.workers)
+        worker = torch_compat.awaited_worker(iterator)
+        recorder.slots[AWAITED_WORKER] = 0 if worker is None else worker + 1
 
     def count_startup(self, recorder: Recorder, epoch: _Epoch, began: float, now: float) -> float:
         """Splits the wait for an epoch's first batch, and returns the time at which the workers' start-up ended."""
@@ -110,11 +106,17 @@ def install(context: Context) -> None:
         recorder, began = context.recorder or context.activate(), monotonic()
         if recorder is None or (entered := begin_wait(recorder, began)) is None:
             return next_batch(iterator)
-        epoch = None
+        epoch = epochs.latest
         try:
             try:
-                epoch = epochs.before_batch(recorder, iterator, entered)
+                if epoch is None or epoch.iterator() is not iterator:
+                    epoch = epochs.switch_to(iterator)
+                if epoch.workers:
+                    epochs.show_awaited_worker(recorder, epoch, iterator)
+                elif entered:
+                    recorder.slots[AWAITED_WORKER] = 0.0
             except Exception as error:
+                epoch = None
                 context.failed("loader", error)
             batch = next_batch(iterator)
         finally:

@@ -30,7 +30,7 @@ class _StepCounter:
         self._leader: Any = lambda: None
         self._leader_parameter = 0
         self._missed: list[float] = []  # when others stepped, since the leader last did
-        self._missed_work = 0.0
+        self._missed_work = 0.0  # `worked_at` for the last of those, so that calls of one step count once
         self.call_began = 0.0  # known only when tracing
         self.pretending = False
 
