@@ -1,7 +1,5 @@
 """The shared memory itself: a memfd, which survives a full /dev/shm and leaves nothing behind."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import math

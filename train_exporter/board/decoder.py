@@ -1,7 +1,5 @@
 """Decodes a board into a `Rank`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -5,8 +5,6 @@ A slot is one double, written by one aligned store, so a reader sees either the 
 numbers, and texts, carry a serial number that the reader checks before and after its read.
 """
 
-from __future__ import annotations
-
 import mmap
 import struct
 from dataclasses import fields

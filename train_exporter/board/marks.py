@@ -4,8 +4,6 @@ A rank numbers its marks from `MARKS` up. Mark n is the byte `n % MARKS` of the 
 of that ring. The watcher reads the page with no CUDA call, so it sees the GPU move even while the rank holds the GIL.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from train_exporter.board.layout import MARKS

@@ -1,7 +1,5 @@
 """Keeps the phase totals from ever falling, so that they can be exported as counters."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import zip_longest
 

@@ -1,7 +1,5 @@
 """Reads a board's fields by name. Nothing here waits for the rank, which may have died in the middle of a write."""
 
-from __future__ import annotations
-
 import json
 import mmap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The timed events that a rank records: its ops and, while it is traced, its steps and their parts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Learns how a multiprocessing child ends, which neither `sys.excepthook` nor `atexit` hears of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

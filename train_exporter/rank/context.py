@@ -1,7 +1,5 @@
 """What every probe is given when it is installed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

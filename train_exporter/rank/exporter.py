@@ -1,7 +1,5 @@
 """The exporter in one process: installs the probes, and makes the process a rank once it acts like one."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import os

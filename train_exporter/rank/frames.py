@@ -1,7 +1,5 @@
 """Reads Python stacks inside the rank. It takes function, file and line, and never a variable."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

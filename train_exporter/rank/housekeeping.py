@@ -1,7 +1,5 @@
 """The one thread that we run in a rank: the heartbeat, polling for completions, and the connection to the watcher."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

@@ -1,7 +1,5 @@
 """What `step`, `phase` and `watch` do while the exporter is on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ContextDecorator
 from numbers import Real

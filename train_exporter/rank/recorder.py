@@ -1,7 +1,5 @@
 """The state that all probes of a rank share: its board, its phase and its steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from threading import Thread, get_ident, get_native_id
 from time import monotonic

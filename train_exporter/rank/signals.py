@@ -5,8 +5,6 @@ only Python inside DDP's reducer, and an exception there leaves a reduction half
 the end of the backward pass. Elsewhere, our error handling would swallow the handler's exception.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import signal
 import threading

@@ -3,8 +3,6 @@
 Names are looked up when a probe needs them, so one that has gone disables only that probe. `doctor` reports it.
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Callable

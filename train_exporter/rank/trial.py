@@ -3,8 +3,6 @@
 It changes the process for good, so it must have a process of its own. It has no watcher, and its store is in memory.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from datetime import timedelta

@@ -3,8 +3,6 @@
 A job's ranks on one node race to listen on the same socket name. The winner passes that socket to a new watcher.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -1,7 +1,5 @@
 """`on_stall=abort`: ends this job's ranks on this node, so that its launcher or scheduler can restart it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from contextlib import suppress

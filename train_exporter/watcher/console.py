@@ -1,7 +1,5 @@
 """The job's stderr, written from a thread so that a full pipe blocks nothing else."""
 
-from __future__ import annotations
-
 import os
 import select
 import threading

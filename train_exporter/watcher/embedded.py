@@ -1,7 +1,5 @@
 """`serve=rank`: the same watcher on a thread of the rank, for places that allow no side process."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import threading

@@ -1,7 +1,5 @@
 """The watcher's event loop. It admits ranks, sees them end, hears from `train-exporter run`, and drives the ticks."""
 
-from __future__ import annotations
-
 import os
 import selectors
 import socket

@@ -1,7 +1,5 @@
 """The watcher as a process of its own."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

@@ -1,7 +1,5 @@
 """Chooses the watcher's port."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os

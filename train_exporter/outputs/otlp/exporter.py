@@ -1,7 +1,5 @@
 """The watcher's handle on OTLP. A tick only hands over records, and background threads do all the work."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -1,7 +1,5 @@
 """The thread that reads the ranks' events, and hands on the spans of each attempt and each stall."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

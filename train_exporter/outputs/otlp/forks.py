@@ -4,8 +4,6 @@ A child inherits each module that was being imported, half made and locked by a 
 dataset that then imports `requests` would wait for ever.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Trace and span ids that every node derives alike, with no communication."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from hashlib import sha256
 

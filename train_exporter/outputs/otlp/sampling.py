@@ -7,8 +7,6 @@ skew, and each step draws its own threshold from its trace id. So the chance tha
 about the skew divided by the period, whatever the step time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from math import ceil
 from statistics import median_low

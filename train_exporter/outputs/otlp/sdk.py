@@ -1,7 +1,5 @@
 """The one place that imports OpenTelemetry. It hands finished data to the exporters, and sets up no global provider."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading

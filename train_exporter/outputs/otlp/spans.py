@@ -1,7 +1,5 @@
 """Turns steps into spans, as plain records with wall-clock times."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What a trace says of a step that has stalled: the verdict, each rank's open ops, and the culprit's stack."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread

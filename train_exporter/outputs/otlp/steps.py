@@ -1,7 +1,5 @@
 """Cuts one rank's stream of events into steps."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Follows the events of a node's ranks through one attempt, and gives the spans of the steps that are kept."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence

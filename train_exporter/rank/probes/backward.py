@@ -1,7 +1,5 @@
 """Backward passes. They are progress between steps, and DDP's all_reduces have finished when one ends."""
 
-from __future__ import annotations
-
 from functools import wraps
 from threading import get_ident
 from time import monotonic

@@ -1,7 +1,5 @@
 """The number of samples in a batch, where that is evident. It looks at shapes only, never at a tensor's data."""
 
-from __future__ import annotations
-
 import sys
 from collections import UserDict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Marks saving and loading as the checkpoint phase, in which the watcher counts bytes moved as progress."""
 
-from __future__ import annotations
-
 from functools import partial, wraps
 from time import monotonic
 from typing import Any

@@ -1,7 +1,5 @@
 """Measures the time spent in torch.compile, and keeps our hooks out of what it compiles."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from inspect import CO_NESTED

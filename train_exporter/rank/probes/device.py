@@ -1,7 +1,5 @@
 """Tells the watcher which GPU the rank uses, without creating a CUDA context."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

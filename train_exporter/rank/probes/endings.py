@@ -1,7 +1,5 @@
 """Records how a rank's own code ends: by returning, by an exception or by sys.exit."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from functools import cache, wraps

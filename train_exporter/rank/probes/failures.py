@@ -1,7 +1,5 @@
 """Puts an exception on the board, and says whether it only follows from the loss of a peer."""
 
-from __future__ import annotations
-
 import re
 from time import monotonic
 from traceback import walk_tb

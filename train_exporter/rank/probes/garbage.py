@@ -1,7 +1,5 @@
 """Time in Python's garbage collector, a common reason for one rank to lag."""
 
-from __future__ import annotations
-
 import gc
 from collections import deque
 from functools import partial

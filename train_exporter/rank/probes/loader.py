@@ -1,7 +1,5 @@
 """How long the loop waits for each batch of a DataLoader. The start-up of loader workers is counted apart."""
 
-from __future__ import annotations
-
 import mmap
 from functools import wraps
 from threading import get_ident, get_native_id

@@ -1,7 +1,5 @@
 """Notices when an interactive session is idle."""
 
-from __future__ import annotations
-
 import sys
 from time import monotonic
 

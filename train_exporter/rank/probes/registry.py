@@ -1,7 +1,5 @@
 """The list of probes, each with the name from `vocabulary.PROBES` under which its errors are counted."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from train_exporter.rank.context import Context

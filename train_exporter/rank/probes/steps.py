@@ -4,8 +4,6 @@ Calls with no batch, backward pass, send or recv between them are one step, so a
 once. Where a job has several optimizers, as a GAN does, the first is the leader and only its calls count as steps.
 """
 
-from __future__ import annotations
-
 import weakref
 from functools import wraps
 from threading import get_ident

@@ -1,7 +1,5 @@
 """Takes stacks and profiles on threads of their own, so that a py-spy that hangs holds up nothing."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Notices the gaps in a job's progress, from which its stall limit is learned."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A rank's recent past, as intervals: the three that slowness is judged on, and those of the timeline."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping

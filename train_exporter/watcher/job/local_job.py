@@ -1,7 +1,5 @@
 """This node's part of one job: gathers its boards, processes and GPUs into snapshots."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import time

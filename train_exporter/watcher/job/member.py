@@ -1,7 +1,5 @@
 """One process that has attached to the watcher: its board, and what the watcher has seen of it from outside."""
 
-from __future__ import annotations
-
 import socket
 from dataclasses import replace
 

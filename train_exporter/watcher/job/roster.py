@@ -1,7 +1,5 @@
 """Decides which of the attached processes are the job's ranks, and gives them their numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import count
 

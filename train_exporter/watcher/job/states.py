@@ -1,7 +1,5 @@
 """Decides a rank's state: above all, whether one that has ended finished, failed or was cancelled."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Collection
 

@@ -1,7 +1,5 @@
 """The three moments of a call to a backend: it begins, and then it returns or raises."""
 
-from __future__ import annotations
-
 import sys
 from threading import get_ident
 from typing import Any

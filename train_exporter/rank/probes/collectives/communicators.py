@@ -1,7 +1,5 @@
 """The communicators that a rank is in. A process group has one for each of its backends, so usually just one."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from dataclasses import dataclass

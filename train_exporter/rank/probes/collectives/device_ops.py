@@ -4,8 +4,6 @@ So the stack of a hung rank does not show the op that is stuck. Each op therefor
 before it in the stream, which shows whether the GPU has reached it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic

@@ -3,8 +3,6 @@
 The public functions call CUDA, so they are run through `DeviceClock.on_stream`, which passes the current stream.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from types import FrameType

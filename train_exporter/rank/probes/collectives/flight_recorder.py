@@ -3,8 +3,6 @@
 This is the last resort, for an op that has neither a result future nor a mark behind it. It touches no GPU.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from time import thread_time

@@ -1,7 +1,5 @@
 """CUDA graphs. A replay runs no Python and no hook, so the ops seen during the capture are entered at each replay."""
 
-from __future__ import annotations
-
 from functools import partial, wraps
 from time import monotonic
 from typing import Any

@@ -1,7 +1,5 @@
 """Joining and leaving process groups: which rank this is, and the rendezvous that it waits in before a group exists."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys

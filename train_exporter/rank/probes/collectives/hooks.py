@@ -1,7 +1,5 @@
 """Sees every op of a process group through torch's own hooks, which exist from torch 2.14."""
 
-from __future__ import annotations
-
 import atexit
 import weakref
 from typing import Any

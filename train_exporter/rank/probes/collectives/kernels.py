@@ -4,8 +4,6 @@ Before torch 2.14 they are the only way to see the ops that C++ calls, such as D
 way to see the wait for a functional collective.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any

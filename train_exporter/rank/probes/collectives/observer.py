@@ -1,7 +1,5 @@
 """Sets up the following of a rank's ops when it first has a process group, and takes it down again."""
 
-from __future__ import annotations
-
 from time import monotonic
 from typing import Any
 

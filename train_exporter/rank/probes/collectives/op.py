@@ -1,7 +1,5 @@
 """One collective, send or recv that a rank has entered."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The housekeeping thread's share: it finds the completions that no hook sees, and publishes the pending ops."""
 
-from __future__ import annotations
-
 import weakref
 from itertools import islice
 from types import FrameType

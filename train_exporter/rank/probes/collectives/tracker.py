@@ -8,8 +8,6 @@ training, and none is needed. CPython switches threads only at calls and loops, 
 Taking an op out of `pending` is atomic too, and only the thread that does so goes on to finish the op.
 """
 
-from __future__ import annotations
-
 import threading
 from contextlib import suppress
 from time import monotonic

@@ -1,7 +1,5 @@
 """Wrappers around the calls in which the training thread, or its CUDA stream, waits for ops."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from functools import partial, wraps

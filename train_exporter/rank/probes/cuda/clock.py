@@ -4,8 +4,6 @@ A rank gets a clock when it first passes a CUDA tensor to a collective or an opt
 Nothing is queued or queried during a graph capture, which that would break. The first error stops the clock for good.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Queues marks on a CUDA stream. See `board/marks.py` for what they are."""
 
-from __future__ import annotations
-
 from itertools import count
 
 from train_exporter.board import layout

@@ -5,8 +5,6 @@ Stream objects cost several times as much as the calls that they wrap. ctypes re
 matters when CUDA's launch queue is full and a call has to wait for room.
 """
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import byref, c_float, c_int, c_void_p
 from typing import Any

@@ -13,8 +13,6 @@ We never switch on the backends' own timing. With it, torch 2.16 keeps each op's
 the op, which takes GPU memory and makes compiled CUDA graphs raise.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from random import Random
