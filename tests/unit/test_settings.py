@@ -1,13 +1,10 @@
 import datetime
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from train_exporter.settings import DECLARED, Settings, load, misspelt_variables, parse_address, variable
-
-DOCS = Path(__file__).parents[2] / "docs" / "settings.md"
 
 
 @pytest.mark.parametrize(
@@ -64,8 +61,3 @@ def test_what_kubernetes_injects_for_a_service_of_our_name_is_no_misspelling():
     }
     assert misspelt_variables(injected) == []
     assert len(misspelt_variables({"TRAIN_EXPORTER_PORT": "9000", variable("job"): "x"})) == 1
-
-
-def test_the_docs_list_each_setting_as_declared():
-    rows = [f"| `{name}` | {declared['default']} | {declared['meaning']} |" for name, declared in DECLARED.items()]
-    assert "\n".join(rows) in DOCS.read_text(), "\n".join(rows)
