@@ -9,6 +9,7 @@ our code evicts from the caches, so `peers` is the total.
 
 import argparse
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -53,8 +54,9 @@ def add_clocks(stack, totals, sign):
 
 
 def our_thread_seconds():
-    ours = [thread for thread in threading.enumerate() if thread.name == "train-exporter"]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+    """Our thread is the one that runs Python without being listed by `threading`."""
+    ours = sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours)
 
 
 def block(train, steps, exporting, folder):

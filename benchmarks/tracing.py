@@ -20,6 +20,7 @@ from train_exporter.rank.context import Context
 from train_exporter.rank.patching import Patches
 from train_exporter.rank.probes import backward, loader, steps
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.signals import Signals
 
 
 class IdleOptimizer(torch.optim.Optimizer):
@@ -29,7 +30,7 @@ class IdleOptimizer(torch.optim.Optimizer):
 
 def microseconds_a_step(tracing, count):
     recorder, patches = Recorder(Board(), time.monotonic(), tracing), Patches()
-    context = Context(patches, lambda: recorder, tracing)
+    context = Context(patches, Signals(), lambda: recorder, tracing)
     context.torch, context.recorder = torch, recorder
     patches.replace(torch.autograd.graph, "_engine_run_backward", lambda: None)
     backward.install(context)

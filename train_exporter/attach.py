@@ -13,11 +13,12 @@ from train_exporter.rank.patching import Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import TypeVar
+    from collections.abc import Callable, Iterable
+    from typing import Any, TypeVar
 
     from train_exporter.rank.exporter import Exporter
     from train_exporter.rank.manual import Phase
+    from train_exporter.rank.signals import Signals
 
     Batch = TypeVar("Batch")
 
@@ -27,17 +28,29 @@ class _Attachment:
         self._given = given
         self._initial_environ = dict(os.environ)
         self._exporter: Exporter | None = None
+        self._signals: Signals | None = None
         self.patches = Patches()
 
     def install(self) -> None:
         self.patches.after_import("multiprocessing.process", self._watch_children)
-        self.patches.after_import("torch", lambda torch: self.exporter().hook_torch(torch))
+        self.patches.after_import("torch", lambda torch: self._attach(lambda exporter: exporter.hook_torch(torch)))
 
     def exporter(self) -> Exporter:
-        if self._exporter is None:
+        return self._exporter or self._attach(lambda exporter: None)
+
+    def _attach(self, action: Callable[[Exporter], Any]) -> Exporter:
+        """Makes the exporter if need be, and gives it to `action`. No signal handler can cut this short."""
+        from train_exporter.rank.signals import Signals
+
+        if (signals := self._signals) is None:
+            signals = self._signals = Signals()
+            self.patches.on_undo(signals.install(self.patches.replace))
+        with signals.attaching():
             from train_exporter.rank.exporter import Exporter
 
-            self._exporter = Exporter(self.patches, self._initial_environ, self._given, _serve_on_thread)
+            if self._exporter is None:
+                self._exporter = Exporter(self.patches, signals, self._initial_environ, self._given, _serve_on_thread)
+            action(self._exporter)
         return self._exporter
 
     def configure(self, given: dict[str, object]) -> None:
@@ -66,6 +79,21 @@ def _serve_on_thread(listener: object) -> object:
     from train_exporter.watcher.embedded import EmbeddedWatcher
 
     return EmbeddedWatcher(listener)  # type: ignore[arg-type]
+
+
+def _in_whole_graph() -> bool:
+    from train_exporter.rank.torch_compat import is_tracing_whole_graph
+
+    return is_tracing_whole_graph()
+
+
+# This makes dynamo call the function and not trace it, like `torch.compiler.assume_constant_result`.
+_in_whole_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _current() -> Exporter | None:
+    """None while we are off, and in compiled code that allows no graph break: our calls are left out of that."""
+    return None if _attachment is None or _in_whole_graph() else _attachment.exporter()
 
 
 def from_environment() -> None:
@@ -105,21 +133,21 @@ def stop() -> None:
 
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Ends a step. Once this has been called, optimizers no longer count steps."""
-    if _attachment is not None:
-        _attachment.exporter().end_step(samples, tokens)
+    if (exporter := _current()) is not None:
+        exporter.end_step(samples, tokens)
 
 
 def phase(name: str, limit_seconds: float | None = None) -> Phase:
     """Names a stretch of work, as a context manager or decorator. In it, `limit_seconds` is the stall limit."""
     from train_exporter.rank.manual import Phase
 
-    return Phase(lambda: _attachment.exporter().context if _attachment else None, name, limit_seconds)
+    return Phase(lambda: exporter.context if (exporter := _current()) else None, name, limit_seconds)
 
 
 def watch(iterable: Iterable[Batch]) -> Iterable[Batch]:
     """Wraps a source of batches that is not a DataLoader, so that waits for it count as input."""
-    if _attachment is None:
+    if (exporter := _current()) is None:
         return iterable
     from train_exporter.rank.manual import watched
 
-    return watched(_attachment.exporter().context, iterable, watch)
+    return watched(exporter.context, iterable, watch)

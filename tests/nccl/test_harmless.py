@@ -152,3 +152,28 @@ def test_a_job_with_a_side_threads_collective_and_no_destroy_exits_cleanly(launc
         ranks=1,
     )
     assert job.wait() == 0, job.log
+
+
+def test_torchs_record_of_who_called_a_collective_does_not_begin_with_us(launch):
+    """The watchdog prints these frames as the "Stack trace of the failed collective"."""
+    job = launch(
+        """
+        import pickle
+        from gpu_kit import *
+        join_nccl()
+        step = gpu_trainer(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda())
+        for _ in range(3):
+            dist.all_reduce(step())
+        native = torch._C._distributed_c10d
+        dumps = [native._dump_nccl_trace(), native._dump_fr_trace()]
+        entries = [entry for dump in dumps for entry in pickle.loads(dump).get("entries", ())]
+        files = [entry["frames"][0]["filename"] for entry in entries if entry.get("frames")]
+        report("innermost", [hasattr(dist.ProcessGroup, "register_pre_hook"), files], 0)
+        dist.destroy_process_group()
+        """,
+    )
+    has_hooks, files = job.report("innermost")
+    if not has_hooks:
+        pytest.skip("before torch 2.14, our kernels are on the stack of every collective")
+    assert len(files) >= 6
+    assert not [file for file in files if "/train_exporter/" in file]

@@ -18,7 +18,10 @@ def report_how_children_end(module: Any, patches: Patches, report: Callable[[Bas
             try:
                 users_run()
             except BaseException as error:
+                from train_exporter.rank.wrapping import hide_our_frames
+
                 report(error)
+                hide_our_frames(error)
                 raise
             report(None)
 

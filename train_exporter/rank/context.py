@@ -8,7 +8,7 @@ from train_exporter.board.layout import PROBE_ERRORS
 from train_exporter.model.vocabulary import PROBES
 from train_exporter.rank.patching import Patches
 from train_exporter.rank.recorder import Recorder
-from train_exporter.rank.signals import raised_by_handler
+from train_exporter.rank.signals import Signals, raised_by_handler
 from train_exporter.settings import Settings
 from train_exporter.system.terminal import warn
 
@@ -19,8 +19,10 @@ class Context:
     A hook that sees such an act calls `activate()`, which returns the recorder, or None if we must stay off here.
     """
 
-    def __init__(self, patches: Patches, activate: Callable[..., Recorder | None], tracing: bool) -> None:
-        self.patches, self.activate = patches, activate
+    def __init__(
+        self, patches: Patches, signals: Signals, activate: Callable[..., Recorder | None], tracing: bool
+    ) -> None:
+        self.patches, self.signals, self.activate = patches, signals, activate
         self.tracing = tracing  # OpenTelemetry spans are wanted
         self.torch: Any = None
         self.settings = Settings()

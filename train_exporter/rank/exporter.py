@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import mmap
 import os
 import resource
 import sys
@@ -21,7 +22,7 @@ from train_exporter.rank.patching import Patches
 from train_exporter.rank.probes import endings, registry
 from train_exporter.rank.probes.collectives.groups import publish_identity
 from train_exporter.rank.recorder import Recorder
-from train_exporter.rank.signals import relay_signals
+from train_exporter.rank.signals import Signals
 from train_exporter.rank.watcher_connection import WatcherConnection
 from train_exporter.settings import load, misspelt_variables
 from train_exporter.system import procfs
@@ -29,6 +30,7 @@ from train_exporter.system.descriptors import above_stdio
 from train_exporter.system.sockets import RUN_VARIABLE
 
 _SPARE_DESCRIPTORS = 32
+_SPARE_ADDRESS_BYTES = 256 << 20
 _TRACE_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 
 
@@ -40,25 +42,36 @@ class Exporter:
     def __init__(
         self,
         patches: Patches,
+        signals: Signals,
         initial_environ: Mapping[str, str],
         given_settings: Mapping[str, object],
         serve_on_thread: Callable[[Any], Any],
     ) -> None:
-        self.context = Context(patches, self._activate, _wants_traces())
+        self.context = Context(patches, signals, self._activate, _wants_traces())
+        signals.on_stopping, signals.in_backward = self._note_stop_signal, self._is_in_backward
+        signals.on_hook_cut_short = lambda: self.context.recorder and self.context.recorder.abandon_hook(monotonic())
         self._initial_environ, self._given_settings = initial_environ, given_settings
         self._serve_on_thread = serve_on_thread
         self._started_at = monotonic() - (0.0 if Exporter._stopped_in_pid == os.getpid() else procfs.own_age_seconds())
         self._may_activate, self._stopped = True, False
         self._activating = threading.Lock()
         self._housekeeper: Housekeeper | None = None
-        forked = weakref.WeakMethod(self._forked)  # a fork handler can never be removed, so it must not keep us alive
-        os.register_at_fork(after_in_child=lambda: (handler := forked()) and handler())
+        os.register_at_fork(
+            before=_weakly(self._before_fork),
+            after_in_parent=_weakly(self._after_fork),
+            after_in_child=_weakly(self._forked),
+        )
 
     def hook_torch(self, torch: Any) -> None:
-        context = self.context
-        with context.guard("lifecycle"):
-            relay_signals(context.patches, lambda: context.recorder)
-        registry.install_torch_probes(context, torch)
+        registry.install_torch_probes(self.context, torch)
+
+    def _note_stop_signal(self) -> None:
+        if (recorder := self.context.recorder) is not None:
+            recorder.slots[layout.SIGNALLED_AT] = monotonic()
+
+    def _is_in_backward(self) -> bool:
+        recorder = self.context.recorder
+        return recorder is not None and recorder.in_backward and recorder.training_thread == threading.get_ident()
 
     def end_step(self, samples: object, tokens: object) -> None:
         manual.end_step(self.context, samples, tokens)
@@ -66,19 +79,18 @@ class Exporter:
     def _activate(self, rendezvous: str = "", rank: int | None = None) -> Recorder | None:
         """Tries once to make this process a rank. It may be about to join others at `rendezvous`, as `rank`."""
         context = self.context
-        if self._may_activate and self._activating.acquire(blocking=False):
-            try:
-                self._may_activate = False
-                if context.torch is None or context.torch.utils.data.get_worker_info() is None:
-                    with context.guard("watcher"):
-                        self._become_rank(rendezvous, rank)
-            finally:
-                self._activating.release()
+        if self._may_activate:
+            with context.signals.attaching():
+                if self._activating.acquire(blocking=False):  # never released, so that only one thread tries
+                    self._may_activate = False
+                    if context.torch is None or context.torch.utils.data.get_worker_info() is None:
+                        with context.guard("watcher"):
+                            self._become_rank(rendezvous, rank)
         return context.recorder
 
     def _become_rank(self, rendezvous: str, rank: int | None) -> None:
         context = self.context
-        _check_spare_descriptors()
+        _check_room()
         context.settings, problems = load(os.environ, self._given_settings)
         if RUN_VARIABLE not in os.environ:  # `train-exporter run` has already pointed these out
             problems += misspelt_variables(os.environ)
@@ -127,11 +139,22 @@ class Exporter:
         if recorder is not None and housekeeper is not None:
             self._run_each([housekeeper.stop, *recorder.on_close, recorder.board.close])
 
+    def _before_fork(self) -> None:
+        if self._housekeeper is not None:
+            with self.context.guard("lifecycle"):
+                self._housekeeper.pause_for_fork()
+
+    def _after_fork(self) -> None:
+        if self._housekeeper is not None:
+            with self.context.guard("lifecycle"):
+                self._housekeeper.resume()
+
     def _forked(self) -> None:
         """A forked child starts afresh, and may become a rank of its own."""
         context = self.context
         recorder, context.recorder, self._housekeeper = context.recorder, None, None
         self._may_activate, self._activating, self._started_at = not self._stopped, threading.Lock(), monotonic()
+        context.signals.postponed.clear()  # those signals were sent to the parent
         context.error_counts, context.first_errors, context.early_backward_at = {}, {}, 0.0
         if recorder is not None:
             # The probes' state is leaked on purpose. Destroying a backend here would wait for threads that the fork
@@ -145,6 +168,12 @@ class Exporter:
                 action()
 
 
+def _weakly(method: Callable[[], None]) -> Callable[[], object]:
+    """A fork handler can never be removed, so it must not keep a stopped exporter alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (handler := reference()) and handler()
+
+
 def _wants_traces() -> bool:
     if not any(os.environ.get(name) for name in _TRACE_VARIABLES):
         return False
@@ -153,8 +182,11 @@ def _wants_traces() -> bool:
     return "traces" in read_config(os.environ).protocols
 
 
-def _check_spare_descriptors() -> None:
-    """We keep three file descriptors open, which a process near its limit may need for itself."""
+def _check_room() -> None:
+    """We take three file descriptors and some address space, which a process near its limits may need for itself."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= limit < 1 << 16 and limit - len(os.listdir("/proc/self/fd")) < _SPARE_DESCRIPTORS:
         raise OSError(f"this process is near its limit of {limit} open files, so the exporter stays off")
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit >= 0 and limit - int(procfs.read("/proc/self/statm").split()[0]) * mmap.PAGESIZE < _SPARE_ADDRESS_BYTES:
+        raise OSError(f"this process is near its limit of {limit >> 20} MB of address space, so the exporter stays off")

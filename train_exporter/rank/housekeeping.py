@@ -1,19 +1,21 @@
 """The one thread that we run in a rank: the heartbeat, polling for completions, and the connection to the watcher."""
 
 import os
-import signal
 import threading
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
+from typing import Any
 
 from train_exporter.board import layout
 from train_exporter.rank.frames import current_frames, describe_stack
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.watcher_connection import WatcherConnection
+from train_exporter.system import procfs
+from train_exporter.system.threads import UnlistedThread
 
 PERIOD_SECONDS = 0.2
 _MOST_THREADS = 64
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}  # these must never be blocked
+_PAUSE_SECONDS = 0.1  # the longest that a fork waits for our thread to end
 
 
 class Housekeeper:
@@ -22,33 +24,52 @@ class Housekeeper:
     ) -> None:
         self._connection = connection
         self._recorder, self._failed = recorder, failed
-        self._running = threading.Lock()  # a bare lock is the cheapest thing to wait on
-        self._thread = threading.Thread(target=self._loop, name="train-exporter", daemon=True)
+        self._thread: UnlistedThread | None = None
+        self._running = threading.Lock()  # held while the thread should go on; the cheapest thing to wait on
+        self._tick_at = 0.0
         recorder.on_request["stacks"] = self._publish_stacks
 
     def start(self) -> None:
         # The first contact is made on the caller's thread, so that the watcher knows a rank that freezes at once.
         self._run("watcher", self._tend_connection, monotonic())
-        self._running.acquire()
-        self._thread.start()
+        self._tick_at = monotonic() + PERIOD_SECONDS
+        self.resume()
 
     def stop(self) -> None:
         """A daemon thread that is inside torch when the interpreter exits aborts the process, so it is joined."""
-        if self._thread.is_alive():
-            self._running.release()
-            self._thread.join(timeout=2.0)
+        self._end_thread(2.0)
         self._connection.close()
 
-    def _loop(self) -> None:
-        # If the kernel chose this thread for a signal, the training thread's system call would not be interrupted.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+    def pause_for_fork(self) -> None:
+        """From Python 3.12, a fork warns if the process has a second thread. Ours must not be the reason."""
+        own = procfs.stat_or_none("self")
+        if own is not None and own.threads == 2 and (thread := self._thread) is not None:
+            deadline = monotonic() + _PAUSE_SECONDS
+            self._end_thread(_PAUSE_SECONDS)
+            while os.path.exists(f"/proc/self/task/{thread.native_id}") and monotonic() < deadline:
+                sleep(0.0001)  # the kernel counts a thread for a moment after its last line of Python
+
+    def resume(self) -> None:
+        if self._thread is None:
+            self._running = running = threading.Lock()
+            running.acquire()
+            self._thread = UnlistedThread(self._loop, running)
+
+    def _end_thread(self, seconds: float) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._running.release()
+            thread.join(seconds)
+
+    def _loop(self, running: Any) -> None:
         recorder = self._recorder
-        while not self._running.acquire(timeout=PERIOD_SECONDS):
+        while not running.acquire(timeout=max(self._tick_at - monotonic(), 0.0)):
             recorder.slots[layout.HEARTBEAT_AT] = now = monotonic()
             self._run("watcher", self._tend_connection, now)
             self._run("lifecycle", self._follow_training_thread, now)
             for probe, task in recorder.tasks:
                 self._run(probe, task, now)
+            self._tick_at = monotonic() + PERIOD_SECONDS  # kept across pauses, or frequent forks would stop the ticks
 
     def _run(self, probe: str, task: Callable[[float], object], now: float) -> None:
         try:
@@ -73,7 +94,7 @@ class Housekeeper:
         threads = [
             {"name": thread.name[:80], "ident": thread.ident, "id": thread.native_id, "frames": describe_stack(frame)}
             for thread in threading.enumerate()[:_MOST_THREADS]
-            if thread is not self._thread and (frame := frames.get(thread.ident or 0))
+            if (frame := frames.get(thread.ident or 0))
         ]
         del frames
         threads.sort(key=lambda thread: thread["ident"] != self._recorder.training_thread)

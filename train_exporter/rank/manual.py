@@ -1,11 +1,12 @@
 """What `step`, `phase` and `watch` do while the exporter is on."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator
+from functools import partial
 from numbers import Real
 from threading import get_ident
 from time import monotonic
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from train_exporter.board import layout
 from train_exporter.model.vocabulary import EVENT_PHASE, PHASES
@@ -13,6 +14,7 @@ from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.probes.batch_sizes import leading_size
 from train_exporter.rank.probes.loader import begin_wait, count_batch, end_wait
+from train_exporter.rank.proxy import proxy_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.settings import parse_setting
 
@@ -108,58 +110,24 @@ def _publish_declared(recorder: Recorder) -> float:
 
 
 def watched(context: Context, iterable: Iterable[Batch], watch: Callable[..., Any]) -> Iterable[Batch]:
-    """`watch` is the public function, which a pickled copy calls to wrap the iterable again."""
-    if isinstance(iterable, Iterator):
-        return _WatchedIterator(context, iterable, watch)
-    wrapper: Any = _WatchedSized if isinstance(iterable, Sized) else _Watched
-    if context.torch is not None and isinstance(iterable, dataset := context.torch.utils.data.IterableDataset):
-        wrapper = type(wrapper.__name__, (wrapper, dataset), {})  # DataLoader checks its dataset's type
-    return cast("Iterable[Batch]", wrapper(context, iterable, watch))
+    """`watch` is the public function, which a copy of the result calls to wrap its iterable in turn."""
+    return cast("Iterable[Batch]", proxy_for(iterable, partial(_next_batch, context), watch))
 
 
-class _Watched(Generic[Batch]):
-    """Wraps an iterable that can be iterated many times, and has its attributes."""
-
-    def __init__(self, context: Context, iterable: Any, watch: Callable[..., Any]) -> None:
-        self._context, self._iterable, self._watch = context, iterable, watch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_iterable"), name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._watch, (self._iterable,)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return _WatchedIterator(self._context, iter(self._iterable), self._watch)
-
-
-class _WatchedSized(_Watched[Batch]):
-    def __len__(self) -> int:
-        return len(self._iterable)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._iterable[index]
-
-
-class _WatchedIterator(_Watched[Batch]):
-    def __iter__(self) -> Iterator[Batch]:
-        return self
-
-    def __next__(self) -> Batch:
-        context = self._context
-        recorder, began = context.recorder or context.activate(), monotonic()
-        if recorder is None or (entered := begin_wait(recorder, began)) is None:
-            return next(self._iterable)  # type: ignore[no-any-return]
-        recorder.manual_input |= entered
-        try:
-            batch: Batch = next(self._iterable)
-        finally:
-            now = monotonic()
-            end_wait(recorder, entered, now)
-        try:
-            count_batch(recorder, began, now)
-            if not recorder.manual_samples:
-                recorder.slots[layout.SAMPLES] += leading_size(batch) or 0
-        except Exception as error:
-            context.failed("loader", error)
-        return batch
+def _next_batch(context: Context, iterator: Iterator[Batch]) -> Batch:
+    recorder, began = context.recorder or context.activate(), monotonic()
+    if recorder is None or (entered := begin_wait(recorder, began)) is None:
+        return next(iterator)
+    recorder.manual_input |= entered
+    try:
+        batch = next(iterator)
+    finally:
+        now = monotonic()
+        end_wait(recorder, entered, now)
+    try:
+        count_batch(recorder, began, now)
+        if not recorder.manual_samples:
+            recorder.slots[layout.SAMPLES] += leading_size(batch) or 0
+    except Exception as error:
+        context.failed("loader", error)
+    return batch

@@ -90,8 +90,11 @@ def _run(action: Callable[[Any], object], module: Any) -> None:
     try:
         action(module)
     except Exception as error:
+        from train_exporter.rank.signals import raised_by_handler
         from train_exporter.system.terminal import warn
 
+        if raised_by_handler(error):
+            raise
         warn(f"cannot watch {module.__name__} ({type(error).__name__}: {error}); training is not affected")
 
 

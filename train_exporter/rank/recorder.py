@@ -35,7 +35,6 @@ class Recorder:
         self.manual_steps = self.manual_samples = self.manual_input = False  # the script reports these itself
         self.failure_id, self.failure_at = 0, 0.0  # the exception on the board, and when it was first seen
         self.rendezvous_calls, self.in_rendezvous = 0, False  # calls that make a process group
-        self.deferred_handlers: list[Callable[[], object]] = []  # see signals.py
         self.parts: dict[type, Any] = {}  # the probes' own state for this rank, by its class
 
         # Probes add their callbacks here. A float argument is the time. The first five must not raise.
@@ -113,13 +112,17 @@ class Recorder:
             slots[PHASE_SINCE] = since + seconds
             slots[PHASE_SECONDS + PEERS] += seconds
 
+    def abandon_hook(self, now: float) -> None:
+        """An exception from a signal handler can cut a hook short, and would leave its phase open for good."""
+        self.threads_in_loader.discard(thread := get_ident())
+        if thread == self.training_thread:
+            self._switch(self.default_phase, now)
+
     def end_step(self, now: float) -> None:
         if self.stage != COMPUTE:
             self.begin_training(now)
-        if self.threads_in_loader or self.phase != self.default_phase:
-            # An exception from a signal handler can cut a hook short, and would leave its phase open for good.
-            self.threads_in_loader.discard(self.training_thread)
-            self._switch(self.default_phase, now)
+        if self.threads_in_loader or self.phase != self.default_phase:  # not every such exception passes our relay
+            self.abandon_hook(now)
         slots = self.slots
         self.board.observe(layout.STEP_HISTOGRAM, now - self.step_began)
         if self.tracing:

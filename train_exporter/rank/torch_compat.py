@@ -62,6 +62,13 @@ def batches_yielded(iterator: Any) -> int:
     return int(iterator._num_yielded)
 
 
+# Checkpoints. These make the context managers in which `torch.save` and `torch.load` do their work.
+
+CHECKPOINT_OPENERS = (
+    Private("torch.serialization:_open_file_like"),
+    Private("torch.serialization:_open_zipfile_writer"),
+)
+
 # torch.compile.
 
 COMPILE_CALLBACKS = Private("torch._dynamo:callback_handler")
@@ -71,6 +78,15 @@ def uncompiled(function: Function) -> Function:
     """Stops dynamo from tracing into a function, as `torch.compiler.disable` does, without its slow import."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def is_tracing_whole_graph() -> bool:
+    """Whether dynamo is now tracing on this thread, and a graph break would be an error, as under `fullgraph=True`."""
+    tracer = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+    if tracer is None:
+        return False
+    breaks_raise = getattr(sys.modules["torch._dynamo.utils"], "_get_error_on_graph_break", bool)  # from torch 2.9
+    return bool(getattr(tracer, "one_graph", True) or breaks_raise())
 
 
 def never_compile(code: CodeType, with_callees: bool) -> None:
@@ -93,7 +109,7 @@ REGISTER_GROUP = Private(f"{C10D}:_register_process_group")  # every way of maki
 ABORT_GROUP = Private(f"{C10D}:_abort_process_group")  # from torch 2.6
 START_COALESCING = Private(f"{C10D}:ProcessGroup._start_coalescing")
 END_COALESCING = Private(f"{C10D}:ProcessGroup._end_coalescing")
-BROADCAST_COALESCED = Private("torch.distributed:_broadcast_coalesced")
+BROADCAST_BUFFERS = Private("torch.nn.parallel.distributed:DistributedDataParallel._distributed_broadcast_coalesced")
 WORK = Private("torch._C:_distributed_c10d.Work")
 HOOK_OP_NAMES = Private("torch._C:_distributed_c10d.HookOpName")  # from torch 2.14
 UNWAITED_FUNCTIONAL_OPS = Private("torch._C:_distributed_c10d._get_work_registry_size")

@@ -17,6 +17,7 @@ from train_exporter.rank.patching import Patches
 from train_exporter.rank.probes.collectives.calls import Calls
 from train_exporter.rank.probes.registry import install_torch_probes
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.signals import Signals
 from train_exporter.rank.torch_compat import FUNCTIONAL_COLLECTIVES
 from train_exporter.settings import Settings
 
@@ -40,7 +41,7 @@ _UNSET = ("NCCL_COMM_ID", "NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_
 class Trial:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.recorder = settings, Recorder(Board(), monotonic(), tracing=False)
-        self._context = context = Context(Patches(), lambda *args, **kwargs: self.recorder, tracing=False)
+        self._context = context = Context(Patches(), Signals(), lambda *args, **kwargs: self.recorder, tracing=False)
         context.settings, context.recorder = settings, self.recorder
         self.backward_passes = 0  # the board has no count of them, only a flag that is set during one
 

@@ -1,4 +1,4 @@
-"""Hands the board to the node's watcher, and starts one if there is none. Nothing here blocks.
+"""Hands the board to the node's watcher, and starts one if there is none. It never waits for the watcher.
 
 A job's ranks on one node race to listen on the same socket name. The winner passes that socket to a new watcher.
 """
@@ -25,10 +25,12 @@ from train_exporter.version import __version__
 
 _PR_SET_PTRACER = 0x59616D61
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-# The second fork makes the watcher nobody's child, so that no launcher waits for it or kills it with a rank's tree.
+# The starter forks and ends at once. That makes the watcher nobody's child, so that no launcher waits for it or kills
+# it with a rank's tree. It runs without `site`, which takes most of an interpreter's start-up time.
+_STARTER = "import posix, sys; posix.fork() or posix.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+_STARTER_SECONDS = 2.0
 _WATCHER = (
-    "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[3]); "
-    "from train_exporter.watcher.main import main; main(int(sys.argv[2]))"
+    "import sys; sys.path.append(sys.argv[3]); from train_exporter.watcher.main import main; main(int(sys.argv[2]))"
 )
 
 
@@ -114,8 +116,9 @@ class WatcherConnection:
             if self._serve_on_thread is not None:
                 self._embedded = self._serve_on_thread(listener.dup())
                 return
+            watcher = ["-c", _WATCHER, "train-exporter-watcher", str(listener.fileno()), _PACKAGE_PARENT]
             self._starter = subprocess.Popen(
-                [sys.executable, "-c", _WATCHER, "train-exporter-watcher", str(listener.fileno()), _PACKAGE_PARENT],
+                [sys.executable, "-S", "-c", _STARTER, *watcher],
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -124,6 +127,8 @@ class WatcherConnection:
                 env={**os.environ, SWITCH: "0", "PYTHONINSPECT": "", "PYTHONPATH": _absolute_python_path()},
                 start_new_session=True,
             )
+            with suppress(subprocess.TimeoutExpired):  # reaped now, so that the script's `os.wait()` never gets it
+                self._starter.wait(_STARTER_SECONDS)
         finally:
             self._listener = None
             listener.close()
@@ -141,9 +146,6 @@ class WatcherConnection:
             self._socket.close()
         if self._embedded is not None:
             self._embedded.stop()
-        if self._starter is not None:
-            with suppress(subprocess.TimeoutExpired):
-                self._starter.wait(timeout=0.5)
 
     def forked(self) -> None:
         for inherited in (self._socket, self._listener):

@@ -11,6 +11,7 @@ from train_exporter.rank.context import Context
 from train_exporter.rank.patching import Patches
 from train_exporter.rank.probes import loader
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.signals import Signals
 
 
 class Ragged:
@@ -23,7 +24,7 @@ class Ragged:
 
 @pytest.fixture
 def context():
-    context = Context(Patches(), lambda: None, tracing=False)
+    context = Context(Patches(), Signals(), lambda: None, tracing=False)
     context.torch, context.recorder = torch, Recorder(Board(), monotonic(), tracing=False)
     loader.install(context)
     yield context

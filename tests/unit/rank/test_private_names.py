@@ -28,4 +28,4 @@ def test_private_attributes_and_names_in_strings_are_found():
 
 def test_only_torch_compat_has_private_names_of_torch():
     found = {name for path in SOURCES for name in private_names(path.read_text())}
-    assert found - PYTHONS_OWN == {"_bootstrap", "_iterable"}  # multiprocessing's, and ours
+    assert found - PYTHONS_OWN == {"_bootstrap"}  # multiprocessing's

@@ -12,6 +12,8 @@ from train_exporter.model.vocabulary import COMPILE
 from train_exporter.rank.context import Context
 from train_exporter.rank.torch_compat import COMPILE_CALLBACKS, never_compile
 
+_CALLING_USER_CODE = (".manual", ".proxy", ".patching")
+
 
 def install(context: Context) -> None:
     def watch(dynamo: Any) -> None:
@@ -29,7 +31,7 @@ def _skip_our_frames() -> None:
         if name.partition(".")[0] == "train_exporter":
             for code in _code_in(module, name):
                 # Our wrappers, which are closures, and `watch` call the user's code, which must compile as before.
-                calls_user_code = code.co_flags & CO_NESTED or name.endswith((".manual", ".patching"))
+                calls_user_code = code.co_flags & CO_NESTED or name.endswith(_CALLING_USER_CODE)
                 never_compile(code, with_callees=not calls_user_code)
 
 

@@ -5,7 +5,7 @@ from functools import wraps
 from threading import get_ident, get_native_id
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from train_exporter.board import layout
 from train_exporter.board.layout import AWAITED_WORKER, LOADER_STARTUP_SECONDS, PREFETCHING_THREAD
@@ -15,6 +15,8 @@ from train_exporter.rank.context import Context
 from train_exporter.rank.probes.batch_sizes import sizer_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import CREATE_FETCHER, LOADER_NEXT, uncompiled
+from train_exporter.rank.weak_table import WeakTable
+from train_exporter.rank.wrapping import hide_our_frames
 
 _SLOW_BATCH_SECONDS = 0.01  # a batch that a worker had ready arrives well within this
 _MOST_WORKERS = 256
@@ -68,15 +70,16 @@ class _Epoch:
 
 class _Epochs:
     def __init__(self) -> None:
-        self._by_iterator: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()
+        self._by_iterator: WeakTable[_Epoch] = WeakTable()
         self.latest: _Epoch | None = None
         self._published_workers: list[int] = []
         # Forked workers inherit this shared memory, and the first of them writes the time when it is ready.
         self.worker_ready_at: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
 
     def switch_to(self, iterator: Any) -> _Epoch:
-        epoch = self._by_iterator.get(iterator) or _Epoch(iterator)
-        self.latest = self._by_iterator[iterator] = epoch
+        if (epoch := self._by_iterator.get(iterator)) is None:
+            self._by_iterator.put(iterator, epoch := _Epoch(iterator))
+        self.latest = epoch
         return epoch
 
     def show_awaited_worker(self, recorder: Recorder, epoch: _Epoch, iterator: Any) -> None:
@@ -117,6 +120,9 @@ def install(context: Context) -> None:
                 epoch = None
                 context.failed("loader", error)
             batch = next_batch(iterator)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
         finally:
             now = monotonic()
             end_wait(recorder, entered, now)
@@ -139,6 +145,9 @@ def install(context: Context) -> None:
         try:
             epochs.worker_ready_at[0] = recorder.slots[AWAITED_WORKER] = 0.0
             return make_iterator(loader)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
         finally:
             now = monotonic()
             end_wait(recorder, entered, now)

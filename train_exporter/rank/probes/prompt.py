@@ -29,6 +29,8 @@ def install(context: Context, recorder: Recorder) -> bool:
     elif sys.flags.interactive or hasattr(sys, "ps1"):
 
         def poll_prompt(now: float) -> None:
+            if not hasattr(sys, "ps1"):  # `python -i train.py` shows its first prompt only after the script
+                return
             stack = describe_stack(current_frames().get(recorder.training_thread), most=1000)
             # A statement typed at the prompt runs as a module whose file has a name like "<stdin>".
             set_idle(not any(function == "<module>" and file.startswith("<") for function, file, _ in stack))

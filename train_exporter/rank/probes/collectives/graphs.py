@@ -3,19 +3,19 @@
 from functools import partial, wraps
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from train_exporter.board.layout import PROGRESS_AT
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes.collectives.calls import Calls
 from train_exporter.rank.probes.cuda.clock import Capture, DeviceClock
 from train_exporter.rank.torch_compat import uncompiled
+from train_exporter.rank.weak_table import WeakTable
 
 
 def install(context: Context) -> None:
     graph_type = context.torch.cuda.CUDAGraph
     begin, end, replay_graph = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
-    captures: WeakKeyDictionary[Any, Capture] = WeakKeyDictionary()
+    captures: WeakTable[Capture] = WeakTable()
 
     def capture_over() -> None:
         if recorder := context.recorder:
@@ -26,7 +26,8 @@ def install(context: Context) -> None:
     @wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder := context.recorder:
-            captures[graph] = recorder.parts[Capture] = Capture()
+            recorder.parts[Capture] = capture = Capture()
+            captures.put(graph, capture)
             if clock := recorder.part(DeviceClock):
                 clock.capture_began()
         try:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
 from time import monotonic
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -20,6 +19,7 @@ from train_exporter.rank.probes.collectives.observer import Observer, observer_o
 from train_exporter.rank.probes.failures import record_exception
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import ABORT_GROUP, ALL_GROUPS, NEW_GROUP, REGISTER_GROUP, uncompiled
+from train_exporter.rank.wrapping import transparent
 
 
 def publish_identity(recorder: Recorder, torch: Any, rank: int | None = None, world_size: int | None = None) -> None:
@@ -60,7 +60,7 @@ def _watch_init(context: Context, dist: Any) -> None:
     original = dist.distributed_c10d.init_process_group
 
     @uncompiled
-    @wraps(original)
+    @transparent(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         arguments: dict[str, Any] = {}
         address, rank, world_size, timeout = "", None, None, None
@@ -89,7 +89,7 @@ def _watch_destroy(context: Context, dist: Any) -> None:
     original = dist.distributed_c10d.destroy_process_group
 
     @uncompiled
-    @wraps(original)
+    @transparent(original)
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
         recorder, subgroup = context.recorder, _subgroup(dist, args, kwargs)
         # A script that crashes often calls this from `finally`. Its peers fail as soon as the group is gone, so its own
@@ -114,7 +114,7 @@ def _watch_abort(context: Context, dist: Any) -> None:
     """A job that recovers in place aborts its groups. Their open ops never complete, and would look like a stall."""
     original = ABORT_GROUP.get()
 
-    @wraps(original)
+    @transparent(original)
     def abort(*args: Any, **kwargs: Any) -> Any:
         subgroup = _subgroup(dist, args, kwargs)
         result = original(*args, **kwargs)
@@ -136,7 +136,7 @@ def _watch_new_groups(context: Context) -> None:
     make_group, register_group = NEW_GROUP.get(), REGISTER_GROUP.get()
 
     @uncompiled
-    @wraps(make_group)
+    @transparent(make_group)
     def new_group(*args: Any, **kwargs: Any) -> Any:
         if (recorder := context.recorder) is None:
             return make_group(*args, **kwargs)
@@ -146,7 +146,7 @@ def _watch_new_groups(context: Context) -> None:
             observer_of(context, recorder).communicators.add_group(group)
         return group
 
-    @wraps(register_group)
+    @transparent(register_group)
     def register(name: str, group: Any) -> Any:
         if (recorder := context.recorder) is not None:
             with context.guard("collectives"):

@@ -9,10 +9,11 @@ from train_exporter.rank.context import Context
 from train_exporter.rank.probes.collectives.calls import Calls
 from train_exporter.rank.probes.collectives.op import size_of
 from train_exporter.rank.torch_compat import HOOK_OP_NAMES
+from train_exporter.rank.weak_table import WeakTable
 
 _HOOK_ID = 0x7452_4149_4E45  # any number that other tools are unlikely to choose
 _SIZED_BY_OUTPUT = (RECV, OPS.index("scatter"))  # this rank's data is what it receives
-_hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # every group that has our hooks, also after `stop()`
+_hooked: WeakTable[bool] = WeakTable()  # every group that has our hooks, also after `stop()`
 
 
 def are_offered(torch: Any) -> bool:
@@ -34,21 +35,21 @@ def _unregister(group: Any) -> None:
 @atexit.register
 def _unregister_all() -> None:
     """torch frees a group that the script never destroyed after Python has shut down, and a hook in it segfaults."""
-    for group in list(_hooked):
+    for group in _hooked:
         _unregister(group)
 
 
 class Hooks:
     def __init__(self, context: Context, calls: Calls) -> None:
         self._context, self._calls = context, calls
-        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._groups: WeakTable[bool] = WeakTable()
         self._kinds = {member.value: _kind_of(name) for name, member in HOOK_OP_NAMES.get().__members__.items()}
 
     def add(self, group: Any) -> None:
-        if group in self._groups:
+        if self._groups.get(group):
             return
-        self._groups.add(group)
-        _hooked.add(group)
+        self._groups.put(group, True)
+        _hooked.put(group, True)
         # The group holds its hooks in C++, so a strong reference would make a cycle that Python cannot collect.
         weak_group = weakref.ref(group)
         context, calls, kinds = self._context, self._calls, self._kinds

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from train_exporter.board.layout import COMPILING
 from train_exporter.model.vocabulary import BARRIER, OPS, SEND
 from train_exporter.rank import torch_compat
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes.collectives.calls import Calls
+from train_exporter.rank.probes.collectives.guard import guarded
 from train_exporter.rank.probes.collectives.op import size_of
-from train_exporter.rank.probes.collectives.waits import wait_for_tensor
+from train_exporter.rank.probes.collectives.waits import observe_tensor_wait
+from train_exporter.rank.wrapping import hide_our_frames
 
 
 class Kernels:
@@ -62,8 +63,9 @@ class Kernels:
                 context.failed("collectives", error)
             try:
                 result = redispatch(keys & below, *args, **kwargs)
-            except BaseException:
+            except BaseException as error:
                 calls.raised(get_ident())
+                hide_our_frames(error)
                 raise
             try:
                 boxed = result[1] if type(result) is tuple else result
@@ -76,15 +78,12 @@ class Kernels:
         return kernel
 
     def _wait_kernel(self, operator: Any) -> Callable[..., Any]:
-        context, calls = self._context, self._calls
         redispatch, below = operator.redispatch, torch_compat.keys_below_our_kernels()
 
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if calls.recorder.slots[COMPILING]:
-                return redispatch(keys & below, *args, **kwargs)
-            return wait_for_tensor(context, calls.tracker, lambda: redispatch(keys & below, *args, **kwargs))
+        def pass_on(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            return redispatch(keys & below, *args, **kwargs)
 
-        return kernel
+        return guarded(self._context, pass_on, observe_tensor_wait)
 
 
 def _flat(value: Any) -> list[Any]:

@@ -2,22 +2,24 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from time import monotonic
 from types import MethodType
 from typing import Any
 
+from train_exporter.board.layout import COMPILING
 from train_exporter.model.vocabulary import BARRIER, SEND
 from train_exporter.rank import torch_compat
 from train_exporter.rank.context import Context
 from train_exporter.rank.frames import is_in_distributed_api
 from train_exporter.rank.probes.collectives.calls import Calls
 from train_exporter.rank.probes.collectives.communicators import Communicator
+from train_exporter.rank.probes.collectives.guard import Call, guarded
 from train_exporter.rank.probes.collectives.op import Op
 from train_exporter.rank.probes.collectives.tracker import Tracker
 from train_exporter.rank.probes.cuda.clock import DeviceClock
 from train_exporter.rank.probes.cuda.timer import FUNCTIONAL
-from train_exporter.rank.torch_compat import BROADCAST_COALESCED, END_COALESCING, START_COALESCING, uncompiled
+from train_exporter.rank.torch_compat import BROADCAST_BUFFERS, END_COALESCING, START_COALESCING, uncompiled
 
 
 class _ForExactType:
@@ -36,16 +38,17 @@ def install(context: Context) -> None:
     if not context.torch.distributed.is_available():
         return
     group_type = context.torch.distributed.ProcessGroup
-    for owner, name, wrap in (
-        (torch_compat.WORK.get(), "wait", _wrap_wait),
-        (group_type, "monitored_barrier", _wrap_monitored_barrier),
-        (group_type, START_COALESCING.name, _wrap_start_coalescing),
-        (group_type, END_COALESCING.name, _wrap_end_coalescing),
+    for owner, name, observe in (
+        (torch_compat.WORK.get(), "wait", _observe_wait),
+        (group_type, "monitored_barrier", _observe_monitored_barrier),
+        (group_type, START_COALESCING.name, _observe_start_coalescing),
+        (group_type, END_COALESCING.name, _observe_end_coalescing),
     ):
         original = getattr(owner, name)
-        context.patches.replace(owner, name, _ForExactType(owner, original, wrap(context, original)))
-    broadcast = _wrap_buffer_broadcast(context, BROADCAST_COALESCED.get())
-    context.patches.replace(BROADCAST_COALESCED.owner, BROADCAST_COALESCED.name, broadcast)
+        context.patches.replace(owner, name, _ForExactType(owner, original, guarded(context, original, observe)))
+    original = BROADCAST_BUFFERS.get()
+    broadcast = uncompiled(wraps(original)(guarded(context, original, _observe_buffer_broadcast)))
+    context.patches.replace(BROADCAST_BUFFERS.owner, BROADCAST_BUFFERS.name, broadcast)
 
 
 def install_stream_waits(context: Context) -> None:
@@ -98,136 +101,108 @@ def _time_stream_wait(clock: DeviceClock, wait: Callable[[], Any], key: int | No
             clock.on_stream(clock.timer.end_wait, began)
 
 
-def _wrap_wait(context: Context, original: Any) -> Any:
-    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        if (calls := calls_of(context)) is None:
-            return original(work, *args, **kwargs)
-        tracker, call = calls.tracker, partial(original, work, *args, **kwargs)
-        if (op := tracker.by_work.get(id(work))) is not None:
-            try:
-                # Gloo's timeout for a send or recv runs from the wait, and for a collective from the call.
-                result = _thread_waits(tracker, op, monotonic() if op.kind >= SEND else op.began, call)
-            except BaseException:
-                if not args and not kwargs:  # if the caller gave a timeout and that ran out, the op goes on
-                    tracker.drop(op)
-                raise
-            op.waited = True
-            tracker.finish(op, monotonic())
-            return result
-        # On NCCL there is no map from Work to op. The wait is most often for the latest.
-        if (op := calls.device_ops.latest) is None:
-            return call()
-        if op.kind == BARRIER or not op.communicator.ends_visible:  # a barrier and blocking wait do block the thread
-            return _thread_waits(tracker, op, op.began, call)
-        if not op.is_async and is_in_distributed_api(sys._getframe(1)):  # the op ran on this stream, and was timed
-            return call()
-        return _stream_waits(tracker, call, id(work))
-
-    return wait
+def _observe_wait(context: Context, call: Call) -> None:
+    if (calls := calls_of(context)) is None:
+        return
+    tracker, work = calls.tracker, call.args[0]
+    if (op := tracker.by_work.get(id(work))) is not None:
+        try:
+            # Gloo's timeout for a send or recv runs from the wait, and for a collective from the call.
+            _thread_waits(tracker, op, monotonic() if op.kind >= SEND else op.began, call)
+        except BaseException:
+            if len(call.args) == 1 and not call.kwargs:  # if the caller gave a timeout and that ran out, the op goes on
+                tracker.drop(op)
+            raise
+        op.waited = True
+        tracker.finish(op, monotonic())
+    elif (op := calls.device_ops.latest) is None:  # on NCCL no map leads from Work to op, so we take the latest
+        return
+    elif op.kind == BARRIER or not op.communicator.ends_visible:  # a barrier and blocking wait do block the thread
+        _thread_waits(tracker, op, op.began, call)
+    elif op.is_async or not is_in_distributed_api(sys._getframe(2)):  # any other op ran on this stream, and was timed
+        _stream_waits(tracker, call, id(work))
 
 
-def wait_for_tensor(context: Context, tracker: Tracker, wait: Callable[[], Any]) -> Any:
-    """Waits for a functional collective. Its tensor does not say which op made it, so on gloo we show the oldest."""
+def observe_tensor_wait(context: Context, call: Call) -> None:
+    """The wait for a functional collective. Its tensor does not say which op made it, so on gloo we show the oldest."""
+    if (calls := calls_of(context)) is None or calls.recorder.slots[COMPILING]:
+        return
+    tracker = calls.tracker
     ops = [op for op in list(tracker.by_work.values()) if op.from_loop and op.kind < SEND]
     if not ops:
         unwaited = torch_compat.UNWAITED_FUNCTIONAL_OPS
-        return _stream_waits(tracker, wait, FUNCTIONAL if unwaited.exists() and unwaited.get()() == 1 else None)
-    result = _thread_waits(tracker, ops[0], ops[0].began, wait)
-    with context.guard("collectives"):
-        now = monotonic()
-        tracker.finish_completed_work(now)
-        for op in ops:
-            if op.is_done is None:  # the op has just been finished, or only a wait can end it
-                op.waited = True
-                tracker.finish(op, now)
-    return result
+        _stream_waits(tracker, call, FUNCTIONAL if unwaited.exists() and unwaited.get()() == 1 else None)
+        return
+    _thread_waits(tracker, ops[0], ops[0].began, call)
+    now = monotonic()
+    tracker.finish_completed_work(now)
+    for op in ops:
+        if op.is_done is None:  # the op has just been finished, or only a wait can end it
+            op.waited = True
+            tracker.finish(op, now)
 
 
-def _wrap_monitored_barrier(context: Context, original: Any) -> Any:
+def _observe_monitored_barrier(context: Context, call: Call) -> None:
     """Gloo builds this barrier from its own sends and receives, so no hook or kernel sees it."""
-
-    def monitored_barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
-        calls, op, seconds = calls_of(context), None, 0.0
-        with context.guard("collectives"):
-            if calls and (communicator := calls.tracker.communicators.find(group, "cpu")):
-                op = calls.tracker.enter(communicator, BARRIER, 0, -1, False)
-                op.from_loop = calls.tracker.called_from_loop()
-                timeout = args[0] if args else kwargs.get("timeout")
-                seconds = timeout.total_seconds() if timeout else 0.0
-        if calls is None or op is None:
-            return original(group, *args, **kwargs)
-        try:
-            result = _thread_waits(calls.tracker, op, op.began, partial(original, group, *args, **kwargs), seconds)
-        except BaseException:
-            calls.tracker.drop(op)
-            raise
-        calls.tracker.finish(op, monotonic())
-        return result
-
-    return monitored_barrier
+    calls = calls_of(context)
+    if calls is None or not (communicator := calls.tracker.communicators.find(call.args[0], "cpu")):
+        return
+    tracker, timeout = calls.tracker, _second_argument(call, "timeout")
+    seconds = timeout.total_seconds() if timeout else 0.0
+    op = tracker.enter(communicator, BARRIER, 0, -1, False)
+    op.from_loop = tracker.called_from_loop()
+    try:
+        _thread_waits(tracker, op, op.began, call, seconds)
+    except BaseException:
+        tracker.drop(op)
+        raise
+    tracker.finish(op, monotonic())
 
 
-def _coalescing(context: Context, group: Any, args: Any, kwargs: Any) -> Communicator | None:
+def _second_argument(call: Call, name: str) -> Any:
+    return call.args[1] if len(call.args) > 1 else call.kwargs.get(name)
+
+
+def _coalescing(calls: Calls, call: Call) -> Communicator | None:
     """Finds the communicator that a call to start or end a coalescing block is for."""
-    with context.guard("collectives"):
-        if calls := calls_of(context):
-            return calls.tracker.communicators.find(group, args[0] if args else kwargs.get("device_type"))
-    return None
+    return calls.tracker.communicators.find(call.args[0], _second_argument(call, "device_type"))
 
 
-def _wrap_start_coalescing(context: Context, original: Any) -> Any:
-    def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(group, *args, **kwargs)
-        communicator = _coalescing(context, group, args, kwargs)
-        if communicator is not None and communicator.on_gpu:
-            communicator.coalesced = []
-        return result
-
-    return start_coalescing
+def _observe_start_coalescing(context: Context, call: Call) -> None:
+    call()
+    if (calls := calls_of(context)) and (communicator := _coalescing(calls, call)) and communicator.on_gpu:
+        communicator.coalesced = []
 
 
-def _wrap_end_coalescing(context: Context, original: Any) -> Any:
-    def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-        calls, ops = calls_of(context), None
-        if communicator := _coalescing(context, group, args, kwargs):
-            ops, communicator.coalesced = communicator.coalesced, None
-        if calls is None or not ops:
-            return original(group, *args, **kwargs)
+def _observe_end_coalescing(context: Context, call: Call) -> None:
+    if (calls := calls_of(context)) is None or (communicator := _coalescing(calls, call)) is None:
+        return
+    ops, communicator.coalesced = communicator.coalesced, None
+    if not ops:
+        return
+    if ops[0].from_loop:
+        calls.tracker.show_blocked(ops[0], ops[0].began)  # NCCL may block here, to connect to the peers
+    try:
+        work = call()
+    except BaseException:
+        for op in ops:  # the backend accepted each call, so they keep their positions
+            calls.tracker.drop(op)
+        raise
+    finally:
         if ops[0].from_loop:
-            calls.tracker.show_blocked(ops[0], ops[0].began)  # NCCL may block here, to connect to the peers
-        try:
-            work = original(group, *args, **kwargs)
-        except BaseException:
-            for op in ops:  # the backend accepted each call, so they keep their positions
-                calls.tracker.drop(op)
-            raise
-        finally:
-            if ops[0].from_loop:
-                calls.tracker.show_unblocked()
-        with context.guard("collectives"):
-            calls.device_ops.coalesced_launched(ops, work)
-        return work
-
-    return end_coalescing
+            calls.tracker.show_unblocked()
+    calls.device_ops.coalesced_launched(ops, work)
 
 
-def _wrap_buffer_broadcast(context: Context, original: Any) -> Any:
+def _observe_buffer_broadcast(context: Context, call: Call) -> None:
     """DDP broadcasts a model's buffers before each forward pass, so such a model waits for a late peer there."""
-
-    @uncompiled
-    @wraps(original)
-    def broadcast(*args: Any, **kwargs: Any) -> Any:
-        if (calls := calls_of(context)) is None:
-            return original(*args, **kwargs)
-        entered = calls.recorder.enter_peers_phase()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            now = monotonic()
-            if entered:
-                calls.recorder.leave(now)
-            if calls.tracker.by_work:
-                with context.guard("collectives"):
-                    calls.tracker.finish_completed_work(now)
-
-    return broadcast
+    if (calls := calls_of(context)) is None:
+        return
+    entered = calls.recorder.enter_peers_phase()
+    try:
+        call()
+    finally:
+        now = monotonic()
+        if entered:
+            calls.recorder.leave(now)
+        calls.tracker.finish_completed_work(now)
