@@ -1,12 +1,13 @@
 """Puts a deadline on calls that may never return, such as a read from a dead mount or from a stuck process."""
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from train_exporter.system.threads import UnlistedThread
+
 T = TypeVar("T")
 
-_abandoned: dict[Hashable, threading.Thread] = {}
+_abandoned: dict[Hashable, UnlistedThread] = {}
 
 
 def within(seconds: float, subject: Hashable, call: Callable[[], T]) -> T:
@@ -27,9 +28,8 @@ def within(seconds: float, subject: Hashable, call: Callable[[], T]) -> T:
         except Exception as error:
             outcomes.append(error)
 
-    thread = threading.Thread(target=run, name="train-exporter-deadline", daemon=True)
-    thread.start()
-    thread.join(max(seconds, 0))
+    thread = UnlistedThread(run)
+    thread.join(seconds)
     if not outcomes:
         _abandoned[subject] = thread
         raise TimeoutError

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 
 from train_exporter.system.health import Health
+from train_exporter.system.threads import UnlistedThread
 
 _MOST_WAITING = 32
 _FIRST_RETRY_SECONDS = 0.5
@@ -48,7 +49,7 @@ class RetryQueue:
     def _start(self) -> None:
         if self._tasks and not self._running:
             try:
-                threading.Thread(target=self._work, name=f"train-exporter-{self._collector}", daemon=True).start()
+                UnlistedThread(self._work)
                 self._running = True
             except RuntimeError as error:  # out of threads, or the interpreter is shutting down
                 self._health.failed(self._collector, f"{self._collector} cannot start a thread ({error})")

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 
 from train_exporter.system.terminal import printable
+from train_exporter.system.threads import UnlistedThread
 
 
 class Console:
@@ -26,7 +27,15 @@ class Console:
                 os.close(fd)
                 return
             self._fd = fd
-        threading.Thread(target=self._run, args=(fd,), name="train-exporter-console", daemon=True).start()
+        try:
+            UnlistedThread(self._run, fd)
+        except RuntimeError:  # out of threads; the next rank to connect brings its stderr again
+            self._close_at = time.monotonic() + 0.2
+            with suppress(OSError):
+                self._write(fd, b"train-exporter: the watcher cannot start a thread; see `ulimit -u` and `ulimit -v`\n")
+            self._fd = None
+            os.close(fd)
+            raise
 
     def say(self, line: str) -> None:
         self.write(f"train-exporter: {printable(line)}")

@@ -1,11 +1,10 @@
 """`serve=rank`: the same watcher on a thread of the rank, for places that allow no side process."""
 
-import signal
 import socket
-import threading
 from contextlib import suppress
 from importlib import import_module
 
+from train_exporter.system.threads import UnlistedThread
 from train_exporter.watcher.loop import Watcher
 
 # A loader worker that is forked while one of our threads is importing a module would hang if it imported that module.
@@ -30,12 +29,9 @@ class EmbeddedWatcher:
             with suppress(ImportError):  # the part that needs it will say so
                 import_module(module)
         self._watcher = Watcher(listener)
-        self._thread = threading.Thread(target=self._run, name="train-exporter-watcher", daemon=True)
-        self._thread.start()
+        self._thread = UnlistedThread(self._run)
 
     def _run(self) -> None:
-        # Our threads all inherit this mask, so that the job's signals go to the job's own threads.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGPIPE})
         self._watcher.run()
         with suppress(Exception):
             self._watcher.rank_is_leaving()

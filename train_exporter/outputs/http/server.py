@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import queue
 import select
-import signal
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from train_exporter.outputs.http.messages import Request, Response, plain
 from train_exporter.system.health import Health
+from train_exporter.system.threads import UnlistedThread
 
 if TYPE_CHECKING:  # these take 3 MB, which a watcher that nobody calls does without
     import ssl
@@ -60,12 +59,13 @@ class Server:
             sock.setblocking(False)
         self._accept_after = 0.0
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name="train-exporter-endpoint", daemon=True)
+        self._thread: UnlistedThread | None = None
 
     def start(self) -> None:
-        self._thread.start()
+        # These threads block SIGPIPE, which writing to a caller that has left raises, and which could kill a rank.
+        self._thread = UnlistedThread(self._serve)
         for each in self._workers:
-            threading.Thread(target=self._work, args=(each,), name=f"train-exporter-{each.name}", daemon=True).start()
+            UnlistedThread(self._work, each)
 
     def close(self) -> None:
         self._closed = True
@@ -74,9 +74,9 @@ class Server:
         self._wake()
         for worker in self._workers:
             worker.waiting.put(None)
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(1.0)
-        if not self._thread.is_alive():
+        if self._thread is None or not self._thread.is_alive():
             self.close_descriptors()
 
     def close_descriptors(self) -> None:
@@ -90,8 +90,6 @@ class Server:
             self._wakeup_writer.send(b".", socket.MSG_NOSIGNAL)
 
     def _serve(self) -> None:
-        # Writing to a caller that has left raises SIGPIPE, which kills a program that has restored its default action.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         while not self._closed:
             try:
                 self._poll()

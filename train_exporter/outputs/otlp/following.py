@@ -12,6 +12,7 @@ from train_exporter.outputs.otlp.inputs import Origin, Tick
 from train_exporter.outputs.otlp.spans import Span
 from train_exporter.outputs.otlp.tracer import Tracer
 from train_exporter.system.health import Health
+from train_exporter.system.threads import UnlistedThread
 
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 0.5  # shorter while the ranks' rings of events fill fast
 _STACK_PATIENCE_SECONDS = 3.0
@@ -28,7 +29,7 @@ class Follower:
         self._generation = 0
         self._stall_since: float | None = None
         self._stall_sent = self._stopped = False
-        threading.Thread(target=self._run, name="train-exporter-otlp-rings", daemon=True).start()
+        UnlistedThread(self._run)
 
     def tell(self, tick: Tick | None, last: bool = False) -> None:
         self.drained.clear()

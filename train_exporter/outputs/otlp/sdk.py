@@ -30,9 +30,17 @@ _ours = threading.local()
 def _keep_our_complaints(record: logging.LogRecord) -> bool:
     """Captures what exporters log on our threads. Under serve=rank, each retry would land in the user's log."""
     complaints = getattr(_ours, "complaints", None)
-    if complaints is not None and record.levelno >= logging.WARNING and len(complaints) < 2:
+    if complaints is None:
+        return True
+    _unlist_this_thread()
+    if record.levelno >= logging.WARNING and len(complaints) < 2:
         complaints.append(record.getMessage())
-    return complaints is None
+    return False
+
+
+def _unlist_this_thread() -> None:
+    """Making a log record puts the thread into `threading.enumerate()`, where a script would try to join it."""
+    getattr(threading, "_active", {}).pop(threading.get_ident(), None)  # the table is private to CPython
 
 
 def _filter_loggers() -> None:
@@ -68,6 +76,7 @@ class Client:
         options = {"session": _session_trusting(certificate)} if certificate and protocol != "grpc" else {}
         self._exporter = getattr(module, f"OTLP{kind}Exporter")(**options)
         _filter_loggers()  # its transport may only now have been imported
+        _unlist_this_thread()
 
     def send_spans(self, spans: Sequence[Span]) -> str | None:
         return self._send([self._span(span) for span in spans])

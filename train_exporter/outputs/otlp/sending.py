@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import struct
@@ -15,6 +16,7 @@ from train_exporter.otlp_settings import EXTRAS, Signal, option
 from train_exporter.outputs.metrics.model import Metric, Point
 from train_exporter.outputs.otlp import forks
 from train_exporter.outputs.otlp.spans import Span
+from train_exporter.system.threads import UnlistedThread
 
 if TYPE_CHECKING:  # importing OpenTelemetry is slow and may fail, so the sending thread does it
     from train_exporter.outputs.otlp.sdk import Client
@@ -22,6 +24,7 @@ if TYPE_CHECKING:  # importing OpenTelemetry is slow and may fail, so the sendin
 FILE_OPTIONS = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
 _BATCH_SPANS = 512
 _REST_AFTER_FAILURE_SECONDS = 1.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # The NaN by which Prometheus marks the end of a series. The SDK cannot set OTLP's own flag for that.
 _STALE: float = struct.unpack("<d", struct.pack("<Q", 0x7FF0000000000002))[0]
 
@@ -43,7 +46,7 @@ class Sender:
         self._heard_by = math.inf  # by when the first export will have said what is wrong, if it can
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=f"train-exporter-otlp-{self.signal}", daemon=True).start()
+        UnlistedThread(self._run)
 
     def stop(self) -> None:
         with self._changed:
@@ -65,9 +68,13 @@ class Sender:
         return next(iter(self._complaints), otherwise)
 
     def _run(self) -> None:
-        forks.importing.add(threading.get_ident())
-        client = self._connect()
-        forks.importing.discard(threading.get_ident())
+        client = None
+        while client is None and not (self._broken or self._stopped):
+            forks.importing.add(threading.get_ident())
+            client = self._connect()
+            forks.importing.discard(threading.get_ident())
+            if client is None:
+                time.sleep(_REST_AFTER_FAILURE_SECONDS)
         while client is not None:
             self._complaints = client.complaints
             with self._changed:
@@ -99,6 +106,9 @@ class Sender:
         except ImportError as error:
             problem = f"{error.name} is missing: pip install 'train-exporter[{EXTRAS[self._protocol]}]'"
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:  # these pass, so we try again
+                self._report(self.signal, f"the exporter cannot start yet ({error.strerror})", 0)
+                return None
             problem = f"the exporter cannot start ({type(error).__name__}); check the OTEL_EXPORTER_OTLP_* variables"
         with self._changed:
             self._broken = True

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from train_exporter.model.snapshot import Gpu
 from train_exporter.sources.gpu.choice import GpuChoice, chosen_uuid
 from train_exporter.system.health import Health
+from train_exporter.system.threads import UnlistedThread
 
 if TYPE_CHECKING:  # these import pynvml, which is slow and so is left to the NVML thread
     from train_exporter.sources.gpu.nvml import Device
@@ -33,11 +34,10 @@ class GpuMonitor:
         self._busy_since: float | None = None
         self._open_problem: str | None = None
         self._failing = False
-        self._thread = threading.Thread(target=self._answer_requests, name="train-exporter-nvml", daemon=True)
+        self._thread: UnlistedThread | None = None
 
     def start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
+        self._thread = self._thread or UnlistedThread(self._answer_requests)
 
     def stop(self) -> None:
         """Asks the threads to end. It neither waits for them nor closes NVML, since one may be stuck in a call."""

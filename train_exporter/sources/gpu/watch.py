@@ -14,6 +14,7 @@ from typing import Any
 from train_exporter.model.snapshot import Gpu
 from train_exporter.model.throttling import THROTTLE_BITS
 from train_exporter.sources.gpu.nvml import RESET_REQUIRED, Device, GpuLost
+from train_exporter.system.threads import UnlistedThread
 
 # An Xid is the number of an error that the NVIDIA driver reports. After these, NVIDIA's catalogue calls for a reset of
 # the GPU or the machine: https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html
@@ -131,7 +132,7 @@ class GpuWatch:
         self._sample_problem: str | None = None
         self._xid_problem: str | None = None
         for job in (self._keep_sampling, self._keep_listening):
-            threading.Thread(target=job, name=f"train-exporter-gpu-{device.index}", daemon=True).start()
+            UnlistedThread(job)
 
     @property
     def problem(self) -> str | None:

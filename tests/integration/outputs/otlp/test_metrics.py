@@ -1,5 +1,6 @@
 """Every declared metric, pushed through the real exporter, against the scrape of the same snapshot."""
 
+import errno
 import os
 import struct
 import time
@@ -10,6 +11,7 @@ from tests.support.generated import everything
 from tests.support.jobs import Metrics
 from train_exporter.outputs.metrics.catalog import collect
 from train_exporter.outputs.metrics.exposition import render
+from train_exporter.outputs.otlp import sdk
 from train_exporter.outputs.otlp.sending import MetricSender
 
 PROMETHEUS_STALE_MARKER = struct.pack("<Q", 0x7FF0000000000002)
@@ -35,3 +37,22 @@ def test_pushed_series_match_scraped_ones_and_end_when_those_do(collector, monke
     ended = {series: value for series, value in receiver.series(1).items() if series not in scrapes[1]}
     assert "train_culprit_info" in {name for name, _ in ended}
     assert {struct.pack("<d", value) for value in ended.values()} == {PROMETHEUS_STALE_MARKER}
+
+
+def test_a_sender_that_starts_with_no_free_descriptor_sends_later(collector, monkeypatch):
+    receiver, reports, shortages, client = collector(), [], [OSError(errno.EMFILE, "Too many open files")], sdk.Client
+
+    def connect(*arguments):
+        if shortages:
+            raise shortages.pop()
+        return client(*arguments)
+
+    monkeypatch.setattr(sdk, "Client", connect)
+    for name, value in receiver.env.items():
+        monkeypatch.setenv(name, value)
+    sender = MetricSender("http/protobuf", {}, lambda *r: reports.append(r), lambda: (0, collect(*samples.healthy(2))))
+    sender.start()
+    sender.push()
+    sender.flush(time.monotonic() + 60)
+    sender.stop()
+    assert [problem for _, problem, _ in reports] == ["the exporter cannot start yet (Too many open files)", None]
