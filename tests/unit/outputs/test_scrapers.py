@@ -30,6 +30,21 @@ def test_a_scraper_that_is_rare_or_long_gone_holds_nothing_up():
     assert scraped(a=[0, 15]).last_due(310) < 310
 
 
+@pytest.mark.parametrize(("moments", "seconds"), [([60], 0), ([10, 60], 0), ([20, 21, 60], 20), ([30, 45, 60], 15)])
+def test_another_user_of_the_node_is_awaited_only_once_it_has_made_a_habit_of_scraping(moments, seconds):
+    scrapers = Scrapers()
+    for moment in moments:
+        scrapers.add("a", True, moment, is_neighbour=True)
+    assert max(scrapers.last_due(60.1) or 0, 60) - 60 == pytest.approx(seconds, abs=0.5)
+
+
+def test_passing_callers_do_not_push_out_a_scraper():
+    scrapers = scraped(a=[0, 15])
+    for number in range(100):
+        scrapers.add(number, True, 16, is_neighbour=True)
+    assert scrapers.last_due(20) == pytest.approx(30, abs=2)
+
+
 def test_many_callers_are_forgotten_oldest_first():
     scrapers = scraped(**{f"caller {number}": [number] for number in range(1000)})
     assert len(scrapers.scrapes) == 32
