@@ -1,38 +1,20 @@
 """Runs a command as our child, with signals, streams and exit status as if we were not there."""
 
-from __future__ import annotations  # signal.struct_siginfo does not exist on macOS, which imports this too
-
-import ctypes
 import os
 import resource
 import select
 import signal
 import socket
 import subprocess
-import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
+from train_exporter.cli.relay import Relay
 from train_exporter.launch.forwarding import with_forwarding
 from train_exporter.system import sockets
 from train_exporter.system.terminal import warn
 
-_FORWARDED = (
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
-    *(signal.SIGALRM, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH),
-)
 _CANCELLING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_PR_SET_PDEATHSIG = 1
-_SI_KERNEL = 0x80
-_SAME_SIGNAL_SECONDS = 0.1
-# A signal sent to our whole process group has already reached the command, and passing it on would look like a second
-# Ctrl-C. A signal does not say how it was addressed, so this witness process in our group reports those that it gets.
-_WITNESS = """
-import _signal, os, sys
-watched = [int(number) for number in sys.argv[1:]]
-while True:
-    os.write(1, bytes([_signal.sigwait(watched)]))
-"""
 
 
 class Supervisor:
@@ -43,52 +25,36 @@ class Supervisor:
         self._listener = sockets.listen(name)
         self._rank_links: list[socket.socket] = []
         self._watchers: set[str] = set()
-        self._witnessed: dict[int, float] = {}
-        self._prctl = ctypes.CDLL(None).prctl
 
     def run(self) -> int:
         """The command's exit code, or minus the signal that ended it."""
-        awaited = {*_FORWARDED, signal.SIGCHLD}
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        witness = subprocess.Popen(
-            [sys.executable, "-ISc", _WITNESS, *(str(int(number)) for number in _FORWARDED)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            preexec_fn=self._die_with_us,
-        )
-        assert witness.stdout is not None
-        try:
+        with closing(Relay()) as relay:
             try:
-                child = subprocess.Popen(self._command, env=self._environ, close_fds=False, preexec_fn=self._prepare)
+                child = subprocess.Popen(
+                    self._command, env=self._environ, close_fds=False, preexec_fn=relay.prepare_child
+                )
             except OSError as error:
                 warn(f"cannot run {self._command[0]}: {error.strerror}")
                 return 127 if isinstance(error, FileNotFoundError) else 126
+            # Any user can connect to the listener, so it is emptied all the time, or the ranks might find it full.
+            poller = select.poll()
+            poller.register(relay, select.POLLIN)
+            poller.register(self._listener, select.POLLIN)
             while (status := _reap(child.pid)) is None:
-                # Python's sigtimedwait is no use here: if we are stopped past its timeout, it returns a false signal.
-                info = signal.sigwaitinfo(awaited)
+                poller.poll()
                 self._learn_watchers()
-                if info.si_signo != signal.SIGCHLD:
-                    self._pass_on(info, child.pid, witness.stdout.fileno())
+                relay.pass_on(child.pid, self._announce_signal)
             child.returncode = status
-        finally:
-            witness.kill()
-            witness.communicate()
         self._await_watchers(child.pid, status)
         return status
 
-    def _die_with_us(self) -> None:
-        self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # a SIGKILL to us cannot be passed on by hand
-
-    def _prepare(self) -> None:
-        self._die_with_us()
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-
     def _learn_watchers(self) -> None:
         """Each rank connects once, to send the name of its watcher's socket."""
-        while (link := sockets.accept(self._listener)) is not None:
-            self._rank_links.append(link)
+        try:
+            for link in sockets.accept_waiting(self._listener):
+                self._rank_links.append(link)
+        except OSError:
+            time.sleep(0.1)  # we are short of descriptors or memory, and the listener stays readable
         for link in list(self._rank_links):
             if (message := sockets.receive(link)[0]) != {}:
                 self._rank_links.remove(link)
@@ -96,30 +62,10 @@ class Supervisor:
                 if message:
                     self._watchers.add(message["watcher"])
 
-    def _pass_on(self, info: signal.struct_siginfo, child: int, witness: int) -> None:
-        number, now = info.si_signo, time.monotonic()
+    def _announce_signal(self, number: int) -> None:
         if number in _CANCELLING and signal.getsignal(number) is not signal.SIG_IGN:
-            for watcher in self._tell_watchers({"type": "cancel", "at": now}):
+            for watcher in self._tell_watchers({"type": "cancel", "at": time.monotonic()}):
                 watcher.close()
-        with suppress(ProcessLookupError):
-            shares_group = os.getpgid(child) == os.getpgrp()
-            if not (shares_group and self._sent_to_group(info, witness, now)):
-                os.kill(child, number)
-        if number == signal.SIGTSTP and signal.getsignal(number) is not signal.SIG_IGN:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-            signal.raise_signal(number)  # stops us, so that the shell gets its prompt back
-            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-
-    def _sent_to_group(self, info: signal.struct_siginfo, witness: int, now: float) -> bool:
-        # The terminal signals the whole group, except that a hang-up may go to the session's leader alone.
-        certain = info.si_code == _SI_KERNEL and info.si_signo not in (signal.SIGHUP, signal.SIGALRM)
-        while info.si_signo not in self._witnessed:
-            left = now + _SAME_SIGNAL_SECONDS - time.monotonic()
-            numbers = os.read(witness, 64) if select.select([witness], [], [], max(left, 0))[0] else b""
-            if not numbers:
-                return certain
-            self._witnessed.update(dict.fromkeys(numbers, now))
-        return now - self._witnessed.pop(info.si_signo) < 1 or certain
 
     def _tell_watchers(self, message: dict[str, object]) -> list[socket.socket]:
         links = []

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 RUN_VARIABLE = "_TRAIN_EXPORTER_RUN"  # names the socket on which `train-exporter run` listens for ranks
+BACKLOG = 1024
 _TYPE = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
 
 
@@ -20,7 +21,7 @@ def listen(name: str) -> socket.socket:
     """Raises OSError if the name is taken, which is how one of several racing processes is elected."""
     with _closed_on_error(socket.socket(socket.AF_UNIX, _TYPE)) as listener:
         listener.bind("\0" + full_name(name))
-        listener.listen(1024)
+        listener.listen(BACKLOG)
     return listener
 
 
@@ -31,13 +32,23 @@ def connect(name: str) -> socket.socket:
     return link
 
 
-def accept(listener: socket.socket) -> socket.socket | None:
-    """The next connection, or None if its peer has already left or belongs to another user."""
-    with suppress(OSError), _closed_on_error(listener.accept()[0]) as link:
-        peer_pid(link)
-        link.setblocking(False)
-        return link
-    return None
+def accept_waiting(listener: socket.socket) -> Iterator[socket.socket]:
+    """The connections that wait. Those of other users are closed, and a flood of them cannot keep this going.
+
+    Raises OSError if we are short of descriptors or memory. Polling the listener again at once would then spin.
+    """
+    for _ in range(BACKLOG + 1):
+        try:
+            link = listener.accept()[0]
+        except BlockingIOError:
+            return
+        try:
+            peer_pid(link)
+        except OSError:
+            link.close()
+        else:
+            link.setblocking(False)
+            yield link
 
 
 @contextmanager

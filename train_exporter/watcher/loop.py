@@ -1,5 +1,6 @@
 """The watcher's event loop. It admits ranks, sees them end, hears from `train-exporter run`, and drives the ticks."""
 
+import errno
 import os
 import selectors
 import socket
@@ -20,6 +21,8 @@ from train_exporter.watcher.session import Session
 _TICK_SECONDS, _WARY_TICK_SECONDS = 1.0, 0.4  # the second applies while something looks wrong
 _SETTLE_SECONDS = 0.3  # the wait after a rank's end, so that one verdict covers all that end together
 _LINGER_SECONDS = 35.0  # after the job's end, for two scrapes at 15 s or one at 30 s
+_SWEEP_SECONDS = 1.0  # a scheduler that signals every process of a job reaches them all within this time
+_SUMMARY_SECONDS = 2.0  # after the job's end, for `run` to fetch its summary
 _RESTART_SECONDS = 300.0  # how long a living launcher may take to bring failed ranks back
 
 
@@ -28,7 +31,9 @@ class Watcher:
         self._listener, self._console = listener, Console()
         self._session: Session | None = None  # made when the first rank arrives, which brings the settings
         self._selector = selectors.DefaultSelector()
-        self._done = self._over = False
+        self._done = self._terminated = self._erred = False
+        self._over_at: float | None = None
+        self._resting: list[selectors.SelectorKey] = []  # listeners that failed to accept, until the next tick
         self._pidfds: dict[Member, int | None] = {}  # of the live members
         self._problems: set[str] = set()
         self._tick_at = time.monotonic() + _TICK_SECONDS
@@ -36,7 +41,7 @@ class Watcher:
         self._port_requests: socket.socket | None = None
         self._ending_runs: list[socket.socket] = []  # the `train-exporter run` commands that await the last scrape
         listener.setblocking(False)
-        self._on(listener, self._accept)
+        self._on(listener, partial(self._accept, listener, self._connected))
 
     def stop(self) -> float:
         """Ends the loop at its next turn. Returns the seconds for which a last scrape may then be awaited."""
@@ -45,10 +50,16 @@ class Watcher:
         return due - now if due else 0.0
 
     def terminated(self) -> None:
-        """Slurm sends SIGTERM to every process of a job. We stay to serve how its ranks end, if there is any need."""
-        if self._session is not None:
-            self._session.job.cancel(now := time.monotonic())
-            self._done |= not self._pidfds and self._scrape_due(now) is None
+        """Ends the loop if the job has been over for a while.
+
+        Otherwise a scheduler may be signalling every process of the job, so we stay until the ranks' end is scraped.
+        """
+        now = time.monotonic()
+        if self._over_at is not None and now - self._over_at > _SWEEP_SECONDS:
+            self._done = True
+        elif self._session is not None:
+            self._session.job.cancel(now)
+        self._terminated = True
 
     def _on(self, source: Any, handler: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handler)
@@ -71,23 +82,38 @@ class Watcher:
                 self._console.say(f"the watcher cannot start ({error!r})")
                 self._done = True
             else:
+                self._erred = True
                 self._session.health.failed("watcher", f"the watcher met an error, and goes on: {error!r}")
 
-    def _accept(self) -> None:
-        while (connection := sockets.accept(self._listener)) is not None:
-            self._on(connection, partial(self._receive, connection))
+    def _accept(self, listener: socket.socket, take: Callable[[socket.socket], None]) -> None:
+        try:
+            for connection in sockets.accept_waiting(listener):
+                take(connection)
+                if self._done:
+                    return
+        except OSError:
+            self._resting.append(self._selector.unregister(listener))
+            raise
+
+    def _connected(self, connection: socket.socket) -> None:
+        self._on(connection, partial(self._receive, connection))
+
+    def _hang_up(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        connection.close()
 
     def _receive(self, connection: socket.socket) -> None:
         message, fds = sockets.receive(connection)
         try:
             if message is None:
-                self._selector.unregister(connection)
-                connection.close()
+                self._hang_up(connection)
                 self._note_exits()
-            elif message.get("type") == "rank" and fds:
-                if len(fds) > 1:
-                    self._console.open(fds.pop())
-                self._admit(connection, message, fds[0])
+            elif message.get("type") == "rank":
+                try:
+                    self._admit(connection, message, fds)
+                except Exception:
+                    self._hang_up(connection)  # the rank then connects again, and does not stay unwatched
+                    raise
             elif message.get("type") == "cancel" and self._session is not None:
                 self._session.job.cancel(message["at"])
             elif message.get("type") == "end":
@@ -96,8 +122,12 @@ class Watcher:
             for fd in fds:
                 os.close(fd)
 
-    def _admit(self, connection: socket.socket, hello: dict[str, Any], board_fd: int) -> None:
-        member, launch = Member(sockets.peer_pid(connection), board_fd, connection), Launch(**hello["launch"])
+    def _admit(self, connection: socket.socket, hello: dict[str, Any], fds: list[int]) -> None:
+        if not fds:  # the kernel drops those for which we have no room
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if len(fds) > 1:
+            self._console.open(fds.pop())
+        member, launch = Member(sockets.peer_pid(connection), fds[0], connection), Launch(**hello["launch"])
         for problem in hello["problems"]:
             if problem not in self._problems:
                 self._problems.add(problem)
@@ -106,7 +136,7 @@ class Watcher:
             self._session = Session(launch, Settings(**hello["settings"]), member, self._console)
         self._note_exits()
         self._session.admit(member, launch.attempt, hello["since"])
-        self._empty_since, self._over = None, False
+        self._empty_since, self._over_at, self._terminated = None, None, False
         self._pidfds[member] = pidfd = exits.open_pidfd(member.pid)
         if pidfd is not None:
             self._on(pidfd, partial(self._ended, member))
@@ -132,7 +162,13 @@ class Watcher:
     def _tick(self) -> None:
         now = time.monotonic()
         self._tick_at = now + _TICK_SECONDS
+        while self._resting:
+            key = self._resting.pop()
+            self._on(key.fileobj, key.data)
         if self._session is not None:
+            if "watcher" in self._session.health.errors and not self._erred:
+                self._session.health.worked("watcher")
+            self._erred = False
             for member, pidfd in list(self._pidfds.items()):
                 if pidfd is None and exits.has_ended(member.pid):
                     self._ended(member)
@@ -140,26 +176,32 @@ class Watcher:
                 self._tick_at = now + _WARY_TICK_SECONDS
             if self._port_requests is None and self._session.port.requests is not None:
                 self._port_requests = self._session.port.requests
-                self._on(self._port_requests, partial(self._port_wanted, self._session, self._port_requests))
+                answer = partial(self._port_wanted, self._session, self._port_requests)
+                self._on(self._port_requests, partial(self._accept, self._port_requests, answer))
         if self._pidfds:
             return
         self._console.close()
         self._empty_since = self._empty_since or now
         if not self._may_restart() or now - self._empty_since >= _RESTART_SECONDS:
             self._job_over()
-            self._done = now - self._empty_since > _LINGER_SECONDS
+            self._done |= now - self._empty_since > _LINGER_SECONDS or (self._terminated and self._end_is_known(now))
+
+    def _end_is_known(self, now: float) -> bool:
+        """Whether the scrapers and `run` have had their chance to learn how the job ended."""
+        return self._over_at is not None and now - self._over_at > _SUMMARY_SECONDS and not self._awaits_scrape()
 
     def _may_restart(self) -> bool:
-        if self._session is None or self._over:
+        if self._session is None or self._over_at is not None or self._terminated:
             return False
         launcher = self._session.launch.launcher_pid
         unfinished = any(member.status != 0 for member in self._session.job.roster.ranks.values())
         return unfinished and launcher is not None and not exits.has_ended(launcher)
 
     def _job_over(self) -> None:
-        if self._session is not None and not self._over:
-            self._over = True
-            self._session.job_over()
+        if self._over_at is None:
+            self._over_at = time.monotonic()
+            if self._session is not None:
+                self._session.job_over()
 
     def _command_ended(self, run: socket.socket, message: dict[str, Any]) -> None:
         self._note_exits()
@@ -204,20 +246,19 @@ class Watcher:
         while self._awaits_scrape():
             time.sleep(0.05)
 
-    def _port_wanted(self, session: Session, requests: socket.socket) -> None:
+    def _port_wanted(self, session: Session, requests: socket.socket, asker: socket.socket) -> None:
         """Hands our port to a new job's watcher and exits, if our own job is over."""
-        while requests.fileno() >= 0 and (asker := sockets.accept(requests)):
-            with asker, suppress(OSError):
-                asker.settimeout(0.1)
-                if asker.recv(16) != PORT_REQUEST:  # a command that only looks for watchers
-                    continue
-                self._note_exits()
-                if not (self._pidfds or self._ending_runs or self._may_restart()):
-                    self._tick()
-                    session.endpoint.close()
-                    requests.close()
-                    self._done = True
-                    asker.send(PORT_REQUEST)
+        with asker, suppress(OSError):
+            asker.settimeout(0.1)
+            if asker.recv(16) != PORT_REQUEST:  # a command that only looks for watchers
+                return
+            self._note_exits()
+            if not (self._pidfds or self._ending_runs or self._may_restart()):
+                self._tick()
+                session.endpoint.close()
+                requests.close()
+                self._done = True
+                asker.send(PORT_REQUEST)
 
     def close(self, flush_seconds: float) -> None:
         self._listener.close()
@@ -234,7 +275,7 @@ class Watcher:
         """A child that kept our sockets would hold the port and the job's stderr open after the rank has ended."""
         if self._session is not None:
             self._session.endpoint.close_in_forked_child()
-        for key in list(self._selector.get_map().values()):
+        for key in [*self._selector.get_map().values(), *self._resting]:
             if isinstance(key.fileobj, socket.socket):
                 key.fileobj.close()
         self._console.close_in_forked_child()
