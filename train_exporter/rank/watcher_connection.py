@@ -6,6 +6,7 @@ A job's ranks on one node race to listen on the same socket name. The winner pas
 import ctypes
 import errno
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -63,6 +64,7 @@ class WatcherConnection:
         self._embedded: Any = None
         self._starter: subprocess.Popen[bytes] | None = None
         self._watcher_pid: int | None = None
+        self._run_to_tell: str | None = None
         self._retry_at, self._retry_seconds = 0.0, 0.2
         self._prctl = ctypes.CDLL(None).prctl
 
@@ -76,6 +78,7 @@ class WatcherConnection:
                 with above_stdio():
                     self._connect()
             return None
+        self._tell_run()
         message, _ = sockets.receive(self._socket)
         if message is None:
             self._socket.close()
@@ -107,26 +110,23 @@ class WatcherConnection:
             link.close()
             return
         self._socket = link
-        if run_name := os.environ.get(sockets.RUN_VARIABLE):
-            with suppress(OSError), sockets.connect(run_name) as run:
-                sockets.send(run, {"watcher": self._name})
+        self._run_to_tell = os.environ.get(sockets.RUN_VARIABLE)
+        self._tell_run()
+
+    def _tell_run(self) -> None:
+        """Tells `train-exporter run` where the watcher is. If its socket is busy, the next call tries again."""
+        if self._run_to_tell:
+            with suppress(BlockingIOError):
+                with suppress(ConnectionError, PermissionError), sockets.connect(self._run_to_tell) as run:
+                    sockets.send(run, {"watcher": self._name})
+                self._run_to_tell = None
 
     def _start_watcher(self, listener: socket.socket) -> None:
         try:
             if self._serve_on_thread is not None:
                 self._embedded = self._serve_on_thread(listener.dup())
                 return
-            watcher = ["-c", _WATCHER, "train-exporter-watcher", str(listener.fileno()), _PACKAGE_PARENT]
-            self._starter = subprocess.Popen(
-                [sys.executable, "-S", "-c", _STARTER, *watcher],
-                pass_fds=[listener.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",  # the job's own modules must not shadow ours
-                env={**os.environ, SWITCH: "0", "PYTHONINSPECT": "", "PYTHONPATH": _absolute_python_path()},
-                start_new_session=True,
-            )
+            self._starter = _spawn_starter(listener.fileno())
             with suppress(subprocess.TimeoutExpired):  # reaped now, so that the script's `os.wait()` never gets it
                 self._starter.wait(_STARTER_SECONDS)
         finally:
@@ -156,6 +156,26 @@ class WatcherConnection:
         if self._starter is not None:
             self._starter.returncode = 0  # only our parent can wait for that process
         self._allow_stack_reads()
+
+
+def _spawn_starter(listener_fd: int) -> "subprocess.Popen[bytes]":
+    watcher = ["-c", _WATCHER, "train-exporter-watcher", str(listener_fd), _PACKAGE_PARENT]
+    usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        # The watcher inherits this mask, so a scheduler's signal cannot kill it before it has set its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        return subprocess.Popen(
+            [sys.executable, "-S", "-c", _STARTER, *watcher],
+            pass_fds=[listener_fd],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",  # the job's own modules must not shadow ours
+            env={**os.environ, SWITCH: "0", "PYTHONINSPECT": "", "PYTHONPATH": _absolute_python_path()},
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
 
 
 def _absolute_python_path() -> str:

@@ -22,7 +22,8 @@ class UnlistedThread:
         try:
             self.ident = _thread.start_new_thread(self._run, (target, args))
         finally:
-            _thread.stack_size(usual)
+            if usual != _STACK_BYTES:  # otherwise another thread is in here too, and will put the script's size back
+                _thread.stack_size(usual)
 
     def _run(self, target: Callable[..., object], args: tuple[object, ...]) -> None:
         try:

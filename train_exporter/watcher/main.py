@@ -23,7 +23,7 @@ def main(listener_fd: int) -> None:
     listener.listen(sockets.BACKLOG)  # makes SO_PEERCRED name us, and not the rank that bound the socket
     watcher = Watcher(listener)
     signal.signal(signal.SIGTERM, lambda *_: watcher.terminated())
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # we may have inherited a housekeeping thread's, which blocks all
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the rank starts us with all signals blocked
     try:
         watcher.run()
     finally:

@@ -132,7 +132,7 @@ def test_under_serve_rank_a_script_comes_across_none_of_our_threads(launch):
         job.metrics_when(lambda metrics: metrics.value("train_exporter_collector_up", collector="otlp") == 0)
         job.get("/")
         job.tell("end")
-        assert set(job.report("threads")) - {"train-exporter"} == {"MainThread"}  # that one is not the watcher's
+        assert set(job.report("threads")) == {"MainThread"}  # that one is not the watcher's
         assert job.wait() == 0, job.log
     finally:
         collector.close()

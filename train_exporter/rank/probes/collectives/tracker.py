@@ -9,7 +9,6 @@ Taking an op out of `pending` is atomic too, and only the thread that does so go
 """
 
 import threading
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -102,8 +101,7 @@ class Tracker:
             return
         try:
             for op in list(self.by_work.values()):
-                work = op.work
-                if op.is_done is not None and work is not None and (work.is_completed() or _future_is_done(op, work)):
+                if (is_done := op.is_done) is not None and (is_done() or _future_is_done(op)):
                     self.finish(op, now)
             if not last.waited and last not in self.pending:
                 self.recorder.count_as_waiting(now - last.began, now)
@@ -134,8 +132,9 @@ class Tracker:
             slots[communicator.first_slot + GROUP_COMPLETED] = communicator.completed = op.position
 
 
-def _future_is_done(op: Op, work: Any) -> bool:
+def _future_is_done(op: Op) -> bool:
     """Gloo completes an op's future, which is what DDP waits for, a moment before it completes the Work."""
-    with suppress(RuntimeError):
-        return op.communicator.backend_name == "gloo" and work.get_future().done()
-    return False
+    try:
+        return op.communicator.backend_name == "gloo" and (work := op.work) is not None and work.get_future().done()
+    except RuntimeError:
+        return False
