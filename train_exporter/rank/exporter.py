@@ -49,7 +49,7 @@ class Exporter:
     ) -> None:
         self.context = Context(patches, signals, self._activate, _wants_traces())
         signals.on_stopping, signals.in_backward = self._note_stop_signal, self._is_in_backward
-        signals.on_hook_cut_short = lambda: self.context.recorder and self.context.recorder.abandon_hook(monotonic())
+        signals.on_hook_cut_short = self._abandon_hook
         self._initial_environ, self._given_settings = initial_environ, given_settings
         self._serve_on_thread = serve_on_thread
         self._started_at = monotonic() - (0.0 if Exporter._stopped_in_pid == os.getpid() else procfs.own_age_seconds())
@@ -68,6 +68,10 @@ class Exporter:
     def _note_stop_signal(self) -> None:
         if (recorder := self.context.recorder) is not None:
             recorder.slots[layout.SIGNALLED_AT] = monotonic()
+
+    def _abandon_hook(self) -> None:
+        if (recorder := self.context.recorder) is not None:
+            recorder.abandon_hook(monotonic())
 
     def _is_in_backward(self) -> bool:
         recorder = self.context.recorder

@@ -125,7 +125,7 @@ def _next_batch(context: Context, iterator: Iterator[Batch]) -> Batch:
         now = monotonic()
         end_wait(recorder, entered, now)
     try:
-        count_batch(recorder, began, now)
+        count_batch(recorder, entered, began, now)
         if not recorder.manual_samples:
             recorder.slots[layout.SAMPLES] += leading_size(batch) or 0
     except Exception as error:

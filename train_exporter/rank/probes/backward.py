@@ -37,12 +37,12 @@ def install(context: Context) -> None:
                 callback()
             finished = False
             try:
-                slots[IN_BACKWARD] = recorder.in_backward = True
+                slots[IN_BACKWARD], recorder.in_backward = 1.0, True
                 result = run_backward(*args, **kwargs)
                 finished = True
                 return result
             finally:
-                slots[IN_BACKWARD] = recorder.in_backward = False
+                slots[IN_BACKWARD], recorder.in_backward = 0.0, False
                 if finished:
                     slots[PROGRESS_AT] = now = monotonic()
                     for end_callback in recorder.on_backward_ended:

@@ -22,8 +22,8 @@ def leading_size(batch: Any, depth: int = 0) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def sizer_for(iterator: Any) -> Callable[[Any, Any], int | None]:
-    """Returns a function of this DataLoader iterator and its latest batch, which gives the samples in that batch."""
+def sizer_for(iterator: Any) -> int | Callable[[Any, Any], int | None]:
+    """Returns the samples in every batch of this DataLoader iterator, or a function of the iterator and one batch."""
     data, how = sys.modules["torch"].utils.data, batching(iterator)
     if how is None:  # with batch_size=None, an item may be one sample or a whole batch
         return lambda iterator, batch: None
@@ -33,7 +33,9 @@ def sizer_for(iterator: Any) -> Callable[[Any, Any], int | None]:
     if type(sampler) is data.BatchSampler and type(sampler.sampler) in plain_samplers:
         # These samplers fix the size of each batch, whatever the collate function makes of the samples.
         full_batches, rest = divmod(len(sampler.sampler), sampler.batch_size)
-        return lambda iterator, batch: rest if rest and batches_yielded(iterator) == full_batches + 1 else size
+        if not rest or sampler.drop_last:
+            return int(sampler.batch_size)
+        return lambda iterator, batch: rest if batches_yielded(iterator) == full_batches + 1 else size
     if collate is data.default_collate or size is None:
         return lambda iterator, batch: leading_size(batch)
 

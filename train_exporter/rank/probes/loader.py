@@ -8,7 +8,15 @@ from typing import Any
 from weakref import ref
 
 from train_exporter.board import layout
-from train_exporter.board.layout import AWAITED_WORKER, LOADER_STARTUP_SECONDS, PREFETCHING_THREAD
+from train_exporter.board.layout import (
+    AWAITED_WORKER,
+    BATCHES,
+    LOADER_HISTOGRAM,
+    LOADER_STARTUP_SECONDS,
+    PREFETCHING_THREAD,
+    PROGRESS_AT,
+    SAMPLES,
+)
 from train_exporter.model.vocabulary import COMPUTE, INPUT, STARTUP
 from train_exporter.rank import torch_compat
 from train_exporter.rank.context import Context
@@ -24,34 +32,39 @@ _MOST_WORKERS = 256
 
 def begin_wait(recorder: Recorder, now: float) -> bool | None:
     """Returns whether the input phase was entered, for `end_wait`, or None if an outer loader counts this batch."""
+    if recorder.default_phase != INPUT and recorder.enter(INPUT, now):
+        return True  # the phase itself now tells an inner loader that this one counts the batch
     thread = get_ident()
     if thread in recorder.threads_in_loader:
         return None
-    if thread != recorder.training_thread:
-        if recorder.manual_input:  # this thread feeds what the script has passed to `train_exporter.watch`
+    if thread == recorder.training_thread:
+        if recorder.phase == INPUT != recorder.default_phase:
             return None
+    elif recorder.manual_input:  # this thread feeds what the script has passed to `train_exporter.watch`
+        return None
+    else:
         recorder.slots[PREFETCHING_THREAD] = get_native_id()
     recorder.threads_in_loader.add(thread)
-    return recorder.enter(INPUT, now)
+    return False
 
 
 def end_wait(recorder: Recorder, entered: bool, now: float) -> None:
-    recorder.threads_in_loader.discard(get_ident())
     if entered:
         recorder.leave(now)
     else:
+        recorder.threads_in_loader.discard(get_ident())
         recorder.slots[PREFETCHING_THREAD] = 0.0
 
 
-def count_batch(recorder: Recorder, began: float, now: float) -> None:
+def count_batch(recorder: Recorder, entered: bool, began: float, now: float) -> None:
     slots = recorder.slots
-    recorder.board.observe(layout.LOADER_HISTOGRAM, now - began)
-    slots[layout.BATCHES] += 1.0
-    slots[layout.PROGRESS_AT] = now
+    recorder.board.observe(LOADER_HISTOGRAM, now - began)
+    slots[BATCHES] += 1.0
+    slots[PROGRESS_AT] = now
     if now - began > _SLOW_BATCH_SECONDS:
         slots[layout.SLOW_BATCHES] += 1.0
     # A prefetching thread's batch can arrive between two optimizer calls of one step, so it does not begin a step.
-    if get_ident() == recorder.training_thread:
+    if entered or get_ident() == recorder.training_thread:
         recorder.worked_at = now
         if recorder.stage == STARTUP:
             recorder.set_stage(COMPUTE, now)
@@ -65,13 +78,14 @@ class _Epoch:
         self.iterator = ref(iterator)
         self.workers = torch_compat.worker_pids(iterator)[:_MOST_WORKERS]
         self.workers_starting = bool(self.workers)
-        self.samples_in = sizer_for(iterator)
+        self.batch_size: Any = sizer_for(iterator)
 
 
 class _Epochs:
     def __init__(self) -> None:
         self._by_iterator: WeakTable[_Epoch] = WeakTable()
         self.latest: _Epoch | None = None
+        self.awaited = 0  # as last written to the board
         self._published_workers: list[int] = []
         # Forked workers inherit this shared memory, and the first of them writes the time when it is ready.
         self.worker_ready_at: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
@@ -83,11 +97,11 @@ class _Epochs:
         return epoch
 
     def show_awaited_worker(self, recorder: Recorder, epoch: _Epoch, iterator: Any) -> None:
-        if epoch.workers is not self._published_workers:
+        if epoch.workers and epoch.workers is not self._published_workers:
             self._published_workers = epoch.workers
             recorder.board.write(layout.WORKERS, epoch.workers)
-        worker = torch_compat.awaited_worker(iterator)
-        recorder.slots[AWAITED_WORKER] = 0 if worker is None else worker + 1
+        worker = torch_compat.awaited_worker(iterator) if epoch.workers else None
+        recorder.slots[AWAITED_WORKER] = self.awaited = 0 if worker is None else worker + 1
 
     def count_startup(self, recorder: Recorder, epoch: _Epoch, began: float, now: float) -> float:
         """Splits the wait for an epoch's first batch, and returns the time at which the workers' start-up ended."""
@@ -112,10 +126,8 @@ def install(context: Context) -> None:
             try:
                 if epoch is None or epoch.iterator() is not iterator:
                     epoch = epochs.switch_to(iterator)
-                if epoch.workers:
+                if epoch.workers or (entered and epochs.awaited):
                     epochs.show_awaited_worker(recorder, epoch, iterator)
-                elif entered:
-                    recorder.slots[AWAITED_WORKER] = 0.0
             except Exception as error:
                 epoch = None
                 context.failed("loader", error)
@@ -129,9 +141,10 @@ def install(context: Context) -> None:
         try:
             if epoch is not None and epoch.workers_starting:
                 began = epochs.count_startup(recorder, epoch, began, now)
-            count_batch(recorder, began, now)
+            count_batch(recorder, entered, began, now)
             if epoch is not None and not recorder.manual_samples:  # last, since the batch's own code may raise
-                recorder.slots[layout.SAMPLES] += epoch.samples_in(iterator, batch) or 0
+                size = epoch.batch_size
+                recorder.slots[SAMPLES] += size if type(size) is int else size(iterator, batch) or 0
         except Exception as error:
             context.failed("loader", error)
         return batch

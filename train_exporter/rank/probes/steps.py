@@ -32,24 +32,30 @@ class _StepCounter:
         self.call_began = 0.0  # known only when tracing
         self.pretending = False
 
-    def after(self, optimizer: Any) -> None:
-        recorder = self._context.recorder or self._context.activate()
-        if recorder is None or self.pretending:
-            return
-        slots = recorder.slots
-        slots[PROGRESS_AT] = now = monotonic()
-        if recorder.tracing and self.call_began and not recorder.in_backward:
-            recorder.board.add_event(EVENT_OPTIMIZER, self.call_began, now)
-        if not self._context.sees_backward:  # with that probe broken, we take each call to follow some work
-            recorder.worked_at = now
-        if not recorder.worked_at or recorder.manual_steps or slots[COMPILING]:
-            return
-        if (optimizer is self._leader() and recorder is self._recorder) or self._takes_over(recorder, optimizer, now):
-            if get_ident() != recorder.training_thread and not recorder.in_backward:
-                recorder.set_training_thread()
-            if self._missed:
-                self._missed.clear()
-            recorder.end_step(now)
+    @uncompiled
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        context = self._context
+        try:
+            recorder = context.recorder or context.activate()
+            if recorder is None or self.pretending:
+                return
+            slots = recorder.slots
+            slots[PROGRESS_AT] = now = monotonic()
+            if self.call_began and recorder.tracing and not recorder.in_backward:
+                recorder.board.add_event(EVENT_OPTIMIZER, self.call_began, now)
+            if not context.sees_backward:  # with that probe broken, we take each call to follow some work
+                recorder.worked_at = now
+            if not recorder.worked_at or recorder.manual_steps or slots[COMPILING]:
+                return
+            leads = optimizer is self._leader() and recorder is self._recorder
+            if leads or self._takes_over(recorder, optimizer, now):
+                if get_ident() != recorder.training_thread and not recorder.in_backward:
+                    recorder.set_training_thread()
+                if self._missed:
+                    self._missed.clear()
+                recorder.end_step(now)
+        except Exception as error:
+            context.failed("steps", error)
 
     def _takes_over(self, recorder: Recorder, optimizer: Any, now: float) -> bool:
         parameter = _first_parameter(optimizer)
@@ -83,14 +89,7 @@ def install(context: Context) -> None:
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         counter.call_began = monotonic()
 
-    @uncompiled
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        try:
-            counter.after(optimizer)
-        except Exception as error:
-            context.failed("steps", error)
-
-    context.patches.on_undo(register_optimizer_step_post_hook(after_step).remove)
+    context.patches.on_undo(register_optimizer_step_post_hook(counter.after_step).remove)
     if context.tracing:
         context.patches.on_undo(register_optimizer_step_pre_hook(before_step).remove)
 
