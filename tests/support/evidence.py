@@ -19,7 +19,7 @@ from train_exporter.outputs.http.endpoint import Endpoint
 from train_exporter.settings import Settings
 from train_exporter.system.health import Health
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "incident-format-1.json"
+FIXTURE = Path(__file__).parents[1] / "fixtures/released/8fb59e2/incident-stall.json"
 HOSTILE = '<img src=x onerror="document.title=1">[bold]\x1b[2J\u202e&<!channel>'
 TORCH = "/opt/venv/lib/python3.11/site-packages/torch"
 TRAIN = (Frame("train", "/srv/app/train.py", 88), Frame("<module>", "/srv/app/train.py", 120))

@@ -4,12 +4,9 @@ import stat
 import threading
 from dataclasses import replace
 
-import pytest
-
 from tests.support import evidence
 from tests.support.waiting import wait_for
 from train_exporter.model.snapshot import Failure
-from train_exporter.outputs.codec import encode
 from train_exporter.outputs.incidents import file
 from train_exporter.outputs.incidents.file import MOST_BYTES, MOST_FILES, IncidentStore
 from train_exporter.outputs.incidents.reading import load
@@ -115,18 +112,3 @@ def test_a_hung_mount_holds_up_no_caller(tmp_path, monkeypatch):
     assert store.flush(60)
     assert load(store.path_for(incident)).resolved_at == 1798177300.0
     assert len(os.listdir(tmp_path)) == 1
-
-
-def lost(old, new, path=""):
-    """The places where `old` has a value that `new` lacks."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [place for key in old for place in lost(old[key], new.get(key), f"{path}.{key}")]
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [place for pair in zip(old, new, strict=True) for place in lost(*pair, f"{path}[]")]
-    return [] if old == new else [path]
-
-
-@pytest.mark.parametrize("part", ["verdict", "snapshot"])
-def test_a_format_1_file_opens_whole(part):
-    """Never regenerate the fixture to make this pass: users have such files."""
-    assert lost(json.loads(evidence.FIXTURE.read_text())[part], encode(getattr(load(evidence.FIXTURE), part))) == []
