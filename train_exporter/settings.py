@@ -18,6 +18,7 @@ _UNIT_SECONDS |= dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0)
 _UNIT_SECONDS |= dict.fromkeys(("d", "day", "days"), 86400.0)
 _OR_UNIT = "or a number with a unit such as 90s, 15m or 1h30m"
 _HTTP_URL = r"(?i)https?://[^\s/:?#][^\s]*"
+_QUOTED = "|".join(f"[{quotes}][^{quotes}]*[{quotes}]" for quotes in ('"\u201c\u201d', "'\u2018\u2019"))
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
 
 
@@ -26,8 +27,14 @@ class SettingError(ValueError):
 
 
 def unquoted(text: str) -> str:
-    """Drops the spaces and quotes that YAML, env files and nested shells leave around a value."""
-    return text.strip().strip("\"'\u201c\u201d\u2018\u2019").strip()
+    """Drops the spaces and pairs of quotes that YAML, env files and nested shells leave around a whole value.
+
+    Any other quote is part of the value, as in `x 'v2'` and `'a' or 'b'`.
+    """
+    text = text.strip()
+    while re.fullmatch(_QUOTED, text):
+        text = text[1:-1].strip()
+    return text
 
 
 def parse_duration(text: str) -> float:

@@ -61,3 +61,14 @@ def test_what_kubernetes_injects_for_a_service_of_our_name_is_no_misspelling():
     }
     assert misspelt_variables(injected) == []
     assert len(misspelt_variables({"TRAIN_EXPORTER_PORT": "9000", variable("job"): "x"})) == 1
+
+
+@pytest.mark.parametrize("name", ["x 'v2'", "'v2' x", "'a' or 'b'", "it's", '13"', "the ranks'", "\u201cv2\u201d x"])
+def test_a_quote_that_is_part_of_a_value_stays(name):
+    loaded, problems = load({variable("job"): name}, {"incident_dir": f"/data/{name}"})
+    assert (loaded.job, loaded.incident_dir, problems) == (name, f"/data/{name}", [])
+
+
+@pytest.mark.parametrize("typed", ["\"x 'v2'\"", " \u201cx 'v2'\u201d\n"])
+def test_quotes_around_a_whole_value_are_dropped(typed):
+    assert load({variable("job"): typed}, {})[0].job == "x 'v2'"

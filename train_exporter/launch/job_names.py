@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from train_exporter.launch.launchers import LOOPBACK, Launcher, in_slurm_step, mpi_rank_variable, number
 from train_exporter.launch.packed_variables import DEEPSPEED_VARIABLE, ORIGIN_VARIABLE
+from train_exporter.settings import unquoted
 
 _SCHEDULER_JOB = ("TRAINING_JOB_NAME", "JOBSET_NAME", "TORCHX_JOB_ID")
 _LONGEST_STEM = 160
@@ -53,7 +54,8 @@ def job_name(environ: Mapping[str, str], launcher: Launcher, script: str, multi_
         name = _tagged(script, shared)
     else:
         name = _tagged(script, socket.gethostname() + launcher.key)
-    return "".join(char if char.isprintable() else "?" for char in name), agreed
+    # A page hands the name to `diagnose --job`, which drops spaces and quotes around it, so it must have none.
+    return unquoted("".join(char if char.isprintable() else "?" for char in name)) or "unnamed", agreed
 
 
 def _tagged(stem: str, unique: str) -> str:

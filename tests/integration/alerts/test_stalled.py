@@ -1,10 +1,14 @@
 """Situations that page, once. Most faults begin at 60 s, so the limit and page_after run out at 195 s."""
 
+import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
 from tests.integration.alerts.stories import PROMETHEUS, A, B, each, moving, starting, swap, tell, watcher
+from tests.support import evidence
 from tests.support.samples import READ_SAMPLE, blocked, ended, rank, waiting
 from train_exporter.model.snapshot import Frame, Rendezvous
 
@@ -242,10 +246,14 @@ def test_many_culprits_are_cut_short(tmp_path):
     tell(tmp_path, story, 15, {PAGE: (0, None)}, [(PAGE, 0, text)])
 
 
-def test_a_job_name_stays_text_in_queries_and_in_the_command(tmp_path):
-    job = """it's "{{ $x }}" \\ %d é}"""
+@pytest.mark.parametrize("job", ["""it's "{{ $x }}" \\ %d é}""", "'v2'-812", "-x $(y) 'v2'"])
+def test_a_job_name_stays_text_in_queries_and_in_the_command(tmp_path, job):
     text = LOADER_PAGE.replace("Job llama-ft", f"Job {job}").replace("llama-ft", job.replace("'", "'\\''"))
     tell(tmp_path, lambda now: blocked_loader(now - 60, job=job), 210, {PAGE: (195, None)}, [(PAGE, 195, text)], job)
+    # A shell reads the page's command, and `diagnose` must then find the job by that name.
+    with evidence.serving(evidence.stalled(job=job)) as node:
+        command = f"{sys.executable} -m train_exporter diagnose --json {node.address} {text[text.rindex('--job=') :]}"
+        assert json.loads(subprocess.run(command, shell=True, capture_output=True).stdout).get("job") == job
 
 
 def test_a_restart_that_lacks_a_pod_does_not_blame_the_rank_that_crashed_before(tmp_path):

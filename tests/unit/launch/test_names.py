@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from train_exporter.launch.forwarding import with_forwarding
 from train_exporter.launch.identity import claimed_local_rank, claimed_rank, identify
+from train_exporter.settings import parse_setting
 
 POD = {"KUBERNETES_SERVICE_HOST": "10.96.0.1"}
 SLURM = {"SLURM_JOB_ID": "812", "SLURM_JOB_NAME": "llama", "SLURM_PROCID": "0"}
@@ -145,3 +146,10 @@ def test_any_environment_gives_a_printable_name(environ):
     name = identify(environ).job
     assert name
     assert name.isprintable()
+
+
+@pytest.mark.parametrize("variable", ["SLURM_JOB_NAME", "TRAINING_JOB_NAME"])
+@pytest.mark.parametrize("given", ["'v2'", '"v2" x', " v2", "x 'v2'", "''"])
+def test_a_derived_name_can_be_given_back_as_the_job_setting(variable, given):
+    name = name_of((SLURM if "SLURM" in variable else {}) | {variable: given})
+    assert parse_setting("job", name, "--job") == name
