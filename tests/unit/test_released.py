@@ -174,9 +174,8 @@ def test_the_otel_variables_are_still_read(otel_variables_in_docs):
 def test_a_scrape_keeps_its_metrics(metrics):
     with evidence.serving(generated.everything()) as node:
         scrape = evidence.get(node.port, "/metrics").body.decode()
-    families = {
-        each.name + "_total" * (each.type == "counter"): each for each in text_string_to_metric_families(scrape)
-    }
+    parsed = text_string_to_metric_families(scrape)
+    families = {family.name + "_total" * (family.type == "counter"): family for family in parsed}
     declared, kept = {metric.name: metric for metric in METRICS}, ["no", "reduced", "yes"]
     for name, promised in metrics.items():
         labels = {label for sample in families[name].samples for label in sample.labels} - {"le"}

@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         for line in str(error).split("\n"):
             print(f"train-exporter: {printable(line)}", file=sys.stderr)
         return 2
+    except MemoryError:  # a traceback would exit with status 1, which scripts take for an incident
+        print("train-exporter: out of memory; raise `ulimit -v`, or ask fewer nodes at a time", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -3,6 +3,7 @@
 import argparse
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from train_exporter.model.errors import CommandError
 from train_exporter.model.incident import Incident
@@ -10,6 +11,8 @@ from train_exporter.outputs.incidents.reading import load
 from train_exporter.outputs.report.facts import coverage, history
 from train_exporter.outputs.report.page.document import incident_page
 from train_exporter.outputs.report.text import report_text, show
+from train_exporter.outputs.size_limits import shortened
+from train_exporter.system.files import write_atomically
 from train_exporter.system.terminal import printable
 
 
@@ -28,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         show(printable(f"Wrote {arguments.html}"))
         return 0
     snapshot = incident.snapshot
-    about = f"Job {snapshot.job}" + (f": {coverage(snapshot)}" if snapshot.ranks else "")
+    about = f"Job {shortened(snapshot.job)}" + (f": {coverage(snapshot)}" if snapshot.ranks else "")
     show(f"{report_text(snapshot, incident.verdict)}\n\n{printable(about)}. {history(incident)}")
     return 0
 
@@ -46,8 +49,11 @@ def _write_page(incident: Incident, path: str, source: str) -> None:
     try:
         if os.path.exists(path) and os.path.samefile(path, source):
             raise CommandError(f"--html {path} would overwrite the incident file; give another name")
-        # The page holds the same stacks as the incident file, so it is just as private.
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(page)
+        if os.path.isfile(path):
+            # The page holds the incident's stacks, so it must not inherit the mode of a file that it replaces.
+            write_atomically(Path(path).resolve(), page, 0o600)
+        else:  # a new file, or a pipe such as /dev/stdout
+            with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(page)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None

@@ -16,6 +16,7 @@ from train_exporter.model.errors import CommandError
 from train_exporter.outputs.report.facts import coverage, culprits_first, moment
 from train_exporter.outputs.report.table import NUMERIC, rank_table
 from train_exporter.outputs.report.text import show, verdict_text
+from train_exporter.outputs.size_limits import shortened
 from train_exporter.system.terminal import printable
 
 _REFRESH_SECONDS = 2.0
@@ -48,12 +49,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _heading(job: JobStatus) -> str:
     snapshot = job.snapshot
-    return printable(f"{snapshot.job}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}")
+    return printable(f"{shortened(snapshot.job)}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}")
 
 
 def _plain(job: JobStatus) -> str:
     headings, rows = rank_table(culprits_first(job.snapshot, job.verdict), job.verdict)
-    cells = [[printable(cell) or "-" for cell in row] for row in (headings, *rows)]
+    cells = [[printable(shortened(cell)) or "-" for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     justify = [str.rjust if heading in NUMERIC else str.ljust for heading in headings]
     table = ["  ".join(pad(cell, size) for pad, cell, size in zip(justify, row, widths, strict=True)) for row in cells]
@@ -77,7 +78,7 @@ def _screen(console: Console, job: JobStatus, trouble: str | None) -> Renderable
         may_cut = heading in ("Host", "Now in")  # half a number would mislead, so only names are cut to fit
         table.add_column(heading, justify="right" if heading in NUMERIC else "left", no_wrap=not may_cut)
     for rank, row in zip(ranks, rows, strict=False):
-        cells = (Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in row)
+        cells = (Text(printable(shortened(cell)), no_wrap=True, overflow="ellipsis") for cell in row)
         table.add_row(*cells, style="bold red" if rank.rank in culprits else None)
     below = [Text(f"... and {len(ranks) - room} more ranks; pipe to see them all", "dim")] if len(ranks) > room else []
     return Group(*above, table, *below)

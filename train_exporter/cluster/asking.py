@@ -1,26 +1,46 @@
 """Asks many nodes for their snapshots at once, with one deadline."""
 
+import ctypes
 import queue
 import resource
 import ssl
 import threading
 import time
 import zlib
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import NamedTuple
 
 from train_exporter.cluster.targets import Target
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.outputs.decoding import FormatError, decode, parse_document
 from train_exporter.outputs.http.access import SecurityError, check_pem, read_token
 from train_exporter.outputs.http.messages import HTTPS_ONLY
+from train_exporter.outputs.size_limits import (
+    MOST_BYTES,
+    MOST_LISTED_RANKS,
+    MOST_MEMBERS,
+    NODE_SHARE,
+    RESERVE_DOCUMENTS,
+    SharedRoom,
+    group_members,
+    json_size,
+)
 from train_exporter.system.urls import network_problem
 
-_MOST_BYTES = 32 << 20
 _MOST_THREADS = 2048
+_STACK_BYTES = 256 << 10
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+_NOT_HTTP = "its answer was cut short, or was not HTTP"
+_TOO_LARGE = f"its answer is larger than {MOST_BYTES >> 20} MiB, which is the limit"
+_NO_ROOM = (
+    f"the nodes' answers together pass the limit, which is {NODE_SHARE * MOST_BYTES / 2**20:g} MiB for each and "
+    f"{RESERVE_DOCUMENTS * MOST_BYTES >> 20} MiB more for all, or as many values; ask fewer nodes at a time"
+)
+TOO_MANY_MEMBERS = f"process groups have more than {MOST_MEMBERS:,} members in all, which is the limit"
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,17 @@ class Answer:
     withheld: bool = False  # the node left out stacks and exception text
     problem: str = ""
     silent: bool = False  # the node did not answer at all, which suggests that it is down; a refusal does not
+
+
+class _Body(NamedTuple):
+    """An answer as it arrived. It stays packed until it is decoded, so that only one is unpacked at a time."""
+
+    data: bytes
+    gzipped: bool
+
+
+class _Refused(Exception):
+    """An answer is past a limit, which the message names."""
 
 
 class Client:
@@ -61,51 +92,52 @@ class Client:
         """Returns an answer for each target, in order. The threads are daemons, as a name lookup cannot be stopped."""
         deadline = time.monotonic() + seconds
         unasked = list(reversed(targets))
-        arrived: queue.SimpleQueue[tuple[Target, bytes | Answer]] = queue.SimpleQueue()
+        arriving, decoding = SharedRoom(), SharedRoom()
+        arrived: queue.SimpleQueue[tuple[Target, _Body | Answer]] = queue.SimpleQueue()
 
         def work() -> None:
             with suppress(IndexError):
                 while time.monotonic() < deadline:
                     target = unasked.pop()
-                    arrived.put((target, self._fetch(target, deadline)))
+                    arrived.put((target, self._fetch(target, deadline, arriving)))
 
-        with suppress(RuntimeError):  # if no more threads can start, those that did share the work
+        with suppress(RuntimeError), _small_threads():  # if no more threads can start, those that did share the work
             for _ in range(min(len(targets), _room_for_sockets())):
                 if unasked:
                     threading.Thread(target=work, daemon=True).start()
-        results: dict[Target, bytes | Answer] = {}
+        results: dict[Target, _Body | Answer] = {}
         with suppress(queue.Empty):
             while len(results) < len(targets):
                 target, result = arrived.get(timeout=max(deadline - time.monotonic(), 0))
                 results[target] = result
         results |= {target: Answer(target, problem="there was no time to ask it") for target in list(unasked)}
         # Decoding comes last, so that it uses up none of the time in which nodes may answer.
-        return [_decoded(target, results.pop(target, None)) for target in targets]
+        return [_decoded(target, results.pop(target, None), decoding) for target in targets]
 
-    def _fetch(self, target: Target, deadline: float) -> bytes | Answer:
+    def _fetch(self, target: Target, deadline: float, room: SharedRoom) -> _Body | Answer:
         try:
-            return self._snapshot(target, deadline)
+            return self._snapshot(target, deadline, room)
         except ssl.SSLCertVerificationError as error:
             problem = f"{network_problem(error).rstrip('.')}; give its certificate or CA as --tls-cert"
         except ssl.SSLError:
             problem = "it does not speak HTTPS; write http:// before its name"
         except OSError as error:
             return Answer(target, problem=network_problem(error), silent=True)
-        except (HTTPException, zlib.error, ValueError):
-            problem = "its answer was cut short, or was not HTTP"
+        except (HTTPException, ValueError):
+            problem = _NOT_HTTP
+        except _Refused as error:
+            problem = str(error)
         return Answer(target, problem=problem)
 
-    def _snapshot(self, target: Target, deadline: float) -> bytes | Answer:
+    def _snapshot(self, target: Target, deadline: float, room: SharedRoom) -> _Body | Answer:
         """The token is sent only after a node has asked for it, so one that serves HTTPS never gets it in clear."""
         secure = target.scheme == "https" if target.scheme else bool(self._certificate) and not target.discovered
-        status, body = self._get(target, secure, None, deadline)
-        if status == 400 and body.startswith(HTTPS_ONLY.encode()) and not secure:
+        status, body = self._get(target, secure, None, deadline, room)
+        if status == 400 and body.data.startswith(HTTPS_ONLY.encode()) and not secure:
             secure = True
-            status, body = self._get(target, secure, None, deadline)
+            status, body = self._get(target, secure, None, deadline, room)
         if status == 401 and self._token and not target.discovered:
-            status, body = self._get(target, secure, self._token, deadline)
-        if len(body) > _MOST_BYTES:
-            return Answer(target, problem=f"its answer is larger than {_MOST_BYTES >> 20} MiB")
+            status, body = self._get(target, secure, self._token, deadline, room)
         if status == 401:
             problem = "it refused the token" if self._token else "it needs its token; give --token-file"
             return Answer(target, problem=problem)
@@ -113,7 +145,9 @@ class Client:
             return Answer(target, problem=f"it answered HTTP {status}; is that the exporter's port?")
         return body
 
-    def _get(self, target: Target, secure: bool, token: str | None, deadline: float) -> tuple[int, bytes]:
+    def _get(
+        self, target: Target, secure: bool, token: str | None, deadline: float, room: SharedRoom
+    ) -> tuple[int, _Body]:
         seconds = max(deadline - time.monotonic(), 0.01)
         connection = HTTPConnection(target.host, target.port, timeout=seconds)
         if secure:
@@ -125,13 +159,24 @@ class Client:
             connection.request("GET", "/snapshot", headers=headers)
             with connection.getresponse() as response:
                 body = bytearray()
-                while len(body) <= _MOST_BYTES and (chunk := response.read1(1 << 16)):
+                while chunk := response.read1(1 << 16):
                     if time.monotonic() > deadline:
                         raise TimeoutError
+                    _book(room, (len(body) + len(chunk)) / MOST_BYTES, len(body) / MOST_BYTES)
                     body += chunk
-        if response.getheader("Content-Encoding") == "gzip":
-            return response.status, zlib.decompressobj(31).decompress(body, _MOST_BYTES + 1)
-        return response.status, bytes(body)
+        return response.status, _Body(bytes(body), response.getheader("Content-Encoding") == "gzip")
+
+
+@contextmanager
+def _small_threads() -> Iterator[None]:
+    """By default each thread reserves 8 MB of stack and a 64 MB heap, which soon reaches a `ulimit -v`."""
+    with suppress(AttributeError):  # only glibc has such heaps
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    usual = threading.stack_size(_STACK_BYTES)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)
 
 
 def _room_for_sockets() -> int:
@@ -144,13 +189,32 @@ def _room_for_sockets() -> int:
     return max(1, min(_MOST_THREADS, soft // 2))
 
 
-def _decoded(target: Target, result: bytes | Answer | None) -> Answer:
+def _decoded(target: Target, result: _Body | Answer | None, room: SharedRoom) -> Answer:
     if result is None:
         return Answer(target, problem="no answer in time", silent=True)
     if isinstance(result, Answer):
         return result
     try:
-        document = parse_document(result)
-        return Answer(target, decode(Snapshot, document.get("snapshot"), "snapshot"), bool(document.get("withheld")))
+        data = result.data
+        if result.gzipped:
+            data = zlib.decompressobj(31).decompress(data, int(room.largest * MOST_BYTES) + 1)
+        size, excess = json_size(data)
+        _book(room, size, excess=f"its answer {excess}, which is the limit")
+        document = parse_document(data)
+        snapshot = decode(Snapshot, document.get("snapshot"), "snapshot")
+        _book(room, len(snapshot.ranks) / MOST_LISTED_RANKS, size)
+        if group_members(snapshot) > MOST_MEMBERS:
+            raise _Refused(f"its {TOO_MANY_MEMBERS}")
+        return Answer(target, snapshot, bool(document.get("withheld")))
+    except _Refused as error:
+        return Answer(target, problem=str(error))
+    except zlib.error:
+        return Answer(target, problem=_NOT_HTTP)
     except FormatError as error:
         return Answer(target, problem=f"its answer is not a snapshot: {error}")
+
+
+def _book(room: SharedRoom, size: float, before: float = 0.0, excess: str = _TOO_LARGE) -> None:
+    fits = room.grow(size, before)
+    if size > 1 or not fits:
+        raise _Refused(excess if size > 1 else _NO_ROOM)

@@ -8,10 +8,11 @@ from typing import cast
 from train_exporter.cluster.asking import Client
 from train_exporter.cluster.merging import JobStatus, judge_answers, problems
 from train_exporter.cluster.prometheus import Instance, find_instances
-from train_exporter.cluster.targets import Target, parse_targets
+from train_exporter.cluster.targets import MOST_TARGETS, Target, parse_targets
 from train_exporter.model.errors import CommandError
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.outputs.http.access import SecurityError
+from train_exporter.outputs.size_limits import shortened
 from train_exporter.settings import SettingError, flag, parse_setting, unquoted, variable
 from train_exporter.system.endpoints import local_endpoints
 
@@ -53,6 +54,8 @@ class Survey:
         instances = self._instances()
         by_address = {str(target): target for target in [*(each.target for each in instances), *self._named]}
         targets = list(by_address.values()) or _local_targets()
+        if len(targets) > MOST_TARGETS:
+            raise CommandError(f"the job has more than {MOST_TARGETS:,} targets, which is the limit; name only some")
         answers = self._client.ask(targets, _DEADLINE_SECONDS + len(targets) / _TARGETS_PER_SECOND)
         parts = [answer.snapshot for answer in answers if answer.snapshot]
         if not parts:
@@ -62,6 +65,8 @@ class Survey:
         self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
         try:
             return judge_answers(self._job, answers, instances)
+        except (CommandError, MemoryError):
+            raise
         except Exception as error:  # a traceback would exit with status 1, which scripts take for an incident
             raise CommandError(f"the diagnosis failed on these nodes' answers ({error!r}); that is a bug") from error
 
@@ -74,8 +79,8 @@ class Survey:
         instances = [each for each in instances if each.job == self._job]
         spaces = sorted({each.namespace for each in instances if each.current} or {e.namespace for e in instances})
         if len(spaces) > 1:
-            names = ", ".join(map(repr, spaces[:20]))
-            raise CommandError(f"the namespaces {names} each have a job {self._job!r}; choose one with --namespace")
+            names, job = _listed(spaces), shortened(self._job)
+            raise CommandError(f"the namespaces {names} each have a job {job!r}; choose one with --namespace")
         self._namespace = spaces[0] or None
         return [each for each in instances if each.namespace == spaces[0]]
 
@@ -101,9 +106,14 @@ def _local_targets() -> list[Target]:
 
 
 def _one_job(jobs: Collection[str], wanted: str | None) -> str:
-    names = ", ".join(map(repr, sorted(jobs)[:20])) + (f" and {len(jobs) - 20} more" if len(jobs) > 20 else "")
+    names = _listed(jobs)
     if wanted is None and len(jobs) > 1:
         raise CommandError(f"there are {len(jobs)} jobs: {names}; choose one with --job")
     if wanted is not None and wanted not in jobs:
         raise CommandError(f"no node that answered runs the job {wanted!r}; they run {names}")
     return wanted or next(iter(jobs))
+
+
+def _listed(names: Collection[str]) -> str:
+    first = ", ".join(repr(shortened(name)) for name in sorted(names)[:20])
+    return f"{first} and {len(names) - 20} more" if len(names) > 20 else first

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from train_exporter.cluster.asking import Answer
+from train_exporter.cluster.asking import TOO_MANY_MEMBERS, Answer
 from train_exporter.cluster.prometheus import Instance
 from train_exporter.diagnosis.judge import diagnose
+from train_exporter.model.errors import CommandError
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import name_hosts, name_ranks
 from train_exporter.outputs.http.messages import WITHHELD
+from train_exporter.outputs.size_limits import MOST_MEMBERS, group_members, shortened
 
 _START_SPREAD_SECONDS = 15.0  # nodes whose ranks started within this of each other are in the same attempt
 
@@ -54,6 +56,8 @@ class JobStatus:
 def judge_answers(job: str, answers: Sequence[Answer], instances: Sequence[Instance]) -> JobStatus:
     ours = [answer for answer in answers if answer.snapshot and answer.snapshot.job == job]
     snapshot = merge([answer.snapshot for answer in ours if answer.snapshot])
+    if group_members(snapshot) > MOST_MEMBERS:
+        raise CommandError(f"the job's {TOO_MANY_MEMBERS}; ask fewer nodes at a time")
     missing = set(range(snapshot.world_size)) - {rank.rank for rank in snapshot.ranks}
     # If other nodes have answered for all of a node's ranks, a restart has replaced it, and its silence is no news.
     replaced = {each.target for each in instances if not each.ranks & missing}
@@ -66,7 +70,7 @@ def judge_answers(job: str, answers: Sequence[Answer], instances: Sequence[Insta
         heard = {names.get(each.target) or each.target.host for each in ours}
         snapshot = replace(snapshot, silent_hosts=tuple(sorted(silent - heard or silent)))
     unanswered += [
-        Answer(answer.target, problem=f"it runs the job {answer.snapshot.job!r}")
+        Answer(answer.target, problem=f"it runs the job {shortened(answer.snapshot.job)!r}")
         for answer in relevant
         if missing and answer.snapshot and answer.snapshot.job != job and not answer.target.discovered
     ]

@@ -7,11 +7,15 @@ from urllib.parse import urlencode, urlsplit
 
 from train_exporter.cluster.targets import Target, parse_target
 from train_exporter.model.errors import CommandError
+from train_exporter.outputs.size_limits import MOST_BYTES, json_size
 from train_exporter.settings import unquoted
+from train_exporter.system.deadline import within
 from train_exporter.system.urls import RequestError, request
 
 # A node that hangs or dies loses its series at the next scrape, yet it is the one that we most need to ask.
 _LOOK_BACK = "1h"
+_SECONDS = 20.0
+MOST_ANSWER_SIZE = 2  # in documents; that is room for a series from each rank of the largest job
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,19 @@ def _query(base: str, query: str) -> list[tuple[dict[str, str], bool]]:
     """The labels of each series in the result, and whether its value is 1."""
     url = f"{base}/api/v1/query?{urlencode({'query': query}, errors='replace')}"
     try:
-        body = request(url, None, "", seconds=20, most_bytes=256 << 20)
+        body = within(_SECONDS, url, lambda: request(url, None, "", _SECONDS, MOST_ANSWER_SIZE * MOST_BYTES + 1))
+        if json_size(body)[0] > MOST_ANSWER_SIZE:
+            raise RequestError(
+                f"its answer is past the limit of {MOST_ANSWER_SIZE * MOST_BYTES >> 20} MiB, or as many values; "
+                "give --job, or name the nodes yourself"
+            )
         return [
             ({str(name): str(value) for name, value in series["metric"].items()}, series["value"][1] == "1")
             for series in json.loads(body)["data"]["result"]
         ]
     except RequestError as error:
         raise CommandError(f"cannot ask Prometheus at {_shown(base)}: {error}") from None
+    except TimeoutError:
+        raise CommandError(f"cannot ask Prometheus at {_shown(base)}: no answer in time") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise CommandError(f"{_shown(base)} did not answer like Prometheus; check the URL") from None

@@ -15,7 +15,7 @@ def slug(text: str, longest: int = 48) -> str:
 
 def write_atomically(path: Path, data: bytes, mode: int) -> None:
     """Readers see the old content or the new. The temporary file has another suffix, so their globs skip it."""
-    temporary = path.with_name(f".{path.stem}.{os.urandom(4).hex()}.tmp")
+    temporary = path.with_name(f".{slug(path.stem)}.{os.urandom(4).hex()}.tmp")
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with suppress(OSError):  # some network and FUSE mounts have no modes

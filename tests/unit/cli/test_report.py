@@ -55,6 +55,26 @@ def test_the_page_is_as_private_as_the_incident_and_never_replaces_it(file, tmp_
     assert "No such file or directory" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("given", ["out.html", "link.html"])
+def test_a_page_that_replaces_a_readable_file_is_private_too(file, tmp_path, given):
+    file.write_text(MINIMAL)
+    page = tmp_path / "out.html"
+    page.write_text("old")
+    page.chmod(0o644)
+    (tmp_path / "link.html").symlink_to(page)
+    with page.open() as opened_before:
+        assert main(["report", str(file), "--html", str(tmp_path / given)]) == 0
+        assert opened_before.read() == "old"
+    assert "read_sample" in page.read_text()
+    assert stat.S_IMODE(page.stat().st_mode) == 0o600
+
+
+def test_the_page_can_go_to_a_pipe(file):
+    file.write_text(MINIMAL)
+    command = [sys.executable, "-m", "train_exporter", "report", file, "--html", "/dev/stdout"]
+    assert subprocess.check_output(command).startswith(b"<!doctype html>")
+
+
 def huge(path):
     path.touch()
     os.truncate(path, 1 << 36)

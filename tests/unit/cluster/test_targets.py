@@ -37,12 +37,13 @@ def test_targets_work_as_people_type_them(typed, meant):
         ("gpu-7:99999", "port from 1 to 65535"),
         ("gpu-[01-16", "not a target"),
         ("gpu-[16-01]", "from low to high"),
-        ("gpu-[1-999999999]", "more than 20000 targets"),
-        ("a[1-999]b[1-999]c[1-999]", "more than 20000 targets"),
+        ("gpu-[1-999999999]", "more than 20,000 targets"),
+        ("a[1-999]b[1-999]c[1-999]", "more than 20,000 targets"),
         ("gpu-1 10521", "with a colon"),
         ("a..b", "not a target"),
         ("ftp://a", "not a target"),
-        ("http://me:hunter2@a", "^'http://a' is not a target"),
+        ("me@gpu-7", "^a target takes no user name or password: write 'gpu-7' without"),
+        ("me@gpu-[1-2,4]:7,b", r"write 'gpu-\[1-2,4\]:7' without"),
     ],
 )
 def test_a_wrong_target_is_refused_with_the_cause(typed, problem):
@@ -58,3 +59,10 @@ def test_what_is_accepted_reads_back_the_same(typed):
     except CommandError:
         return
     assert [str(target) for target in parse_targets(spelt)] == spelt
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hunter2/x", "hunter2,x", "hunter2[9-1]", "hunter2@x"])
+def test_a_refusal_never_quotes_a_password(password):
+    with pytest.raises(CommandError, match="no user name or password") as refusal:
+        parse_targets([f"http://me:{password}@a"])
+    assert "hunter2" not in str(refusal.value)

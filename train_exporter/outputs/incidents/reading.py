@@ -9,9 +9,8 @@ from train_exporter.model.incident import Incident, Outcome
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Suspect, Verdict
 from train_exporter.outputs.decoding import FormatError, decode, parse_document
+from train_exporter.outputs.size_limits import MOST_BYTES
 from train_exporter.system.files import read_regular
-
-_MOST_BYTES_READ = 32 << 20  # leaves room for a file that someone has indented
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class _Document:
 def load(path: str | Path) -> Incident:
     """Raises CommandError, which names the file and why it cannot be shown."""
     try:
-        document = decode(_Document, parse_document(read_regular(path, _MOST_BYTES_READ)))
+        document = decode(_Document, parse_document(read_regular(path, MOST_BYTES)))
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
     except FormatError as error:
