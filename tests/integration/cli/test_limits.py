@@ -185,7 +185,7 @@ def test_no_board_can_pass_a_limit():
 
 
 def test_the_manual_states_each_limit():
-    manual = (Path(__file__).parents[3] / "docs/scale.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/scale.md").read_text().replace("\n", " ")
     counts = [value for name, value in vars(limits).items() if name.startswith(("MOST_", "LONGEST_"))]
     sizes = [CAP_BYTES, *(MOST_BYTES * share for share in (1, NODE_SHARE, RESERVE_DOCUMENTS, MOST_ANSWER_SIZE))]
     stated = [f"{count:,}" for count in (*counts, MOST_TARGETS, LONGEST_TARGET) if count != MOST_BYTES]
