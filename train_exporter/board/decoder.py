@@ -123,8 +123,9 @@ class Decoder:
         if not failure or failure["interrupted"] or self._board.step_at > failure["at"]:
             return None
         # The script may have been handling the exception when it left the group or called sys.exit. Such a one counts
-        # only if the process ends badly or, while the process lives, if a peer caused it.
-        if failure["caught"] and not (failure["from_peer"] if live else status != 0):
+        # only if the process ends badly or, while it lives, if a peer caused it or that sys.exit has ended the script.
+        stands = failure["from_peer"] or (failure["exiting"] and self._board.returned_at)
+        if failure["caught"] and not (stands if live else status != 0):
             return None
         frames = as_frames(failure["frames"])
         return Failure(failure["type"], failure["message"], frames, now - failure["at"], failure["from_peer"])

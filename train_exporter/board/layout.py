@@ -56,6 +56,7 @@ RETURNED_AT = _take()  # the main thread ended
 LEFT_GROUP_AT = _take()  # the default process group was destroyed
 STOPPED_AT = _take()  # `train_exporter.stop` was called
 SIGNALLED_AT = _take()  # a handler of SIGTERM, SIGINT or SIGHUP last ran
+FAILED_UNTOLD_AT = _take()  # the exception in FAILURE was first seen, if no such handler had run by then
 PREFETCHING_THREAD = _take()  # the native id of another thread while it waits for a batch, or 0
 IDLE = _take()  # an interactive session waits at its prompt
 PHASE_SECONDS = _take(MAX_PHASES)

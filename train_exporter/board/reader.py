@@ -31,6 +31,7 @@ class BoardReader:
     step_at = _slot(layout.STEP_AT)
     signalled_at = _slot(layout.SIGNALLED_AT)
     returned_at = _slot(layout.RETURNED_AT)
+    left_group_at = _slot(layout.LEFT_GROUP_AT)
     stopped_at = _slot(layout.STOPPED_AT)
     steps = _slot(layout.STEPS)
     untimed_steps = _slot(layout.UNTIMED_STEPS)
@@ -72,6 +73,17 @@ class BoardReader:
     def interrupted(self) -> bool:
         """Whether a KeyboardInterrupt has ended its training."""
         return bool((self.read(layout.FAILURE) or {}).get("interrupted"))
+
+    @property
+    def has_lost_peer(self) -> bool:
+        """Whether a failed collective has ended its training."""
+        failure = self.read(layout.FAILURE)
+        return bool(failure and failure["from_peer"] and failure["at"] > self.step_at)
+
+    @property
+    def lost_peer_untold_at(self) -> float:
+        """When that happened, if the rank had not been told to stop by then. Otherwise 0."""
+        return float(self.slots[layout.FAILED_UNTOLD_AT]) if self.has_lost_peer else 0.0
 
     @property
     def gpu_hints(self) -> tuple[str | None, str | None, str | None] | None:

@@ -34,6 +34,9 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     where = places[shown.rank] if shown else None
     hosts = name_hosts([suspect.host for suspect in suspects if suspect.host] or snapshot.silent_hosts)
     who = f"{name_ranks(finding.culprits)} on {hosts}".removesuffix(" on ") if suspects else "no single rank"
+    if finding.raised_by and not suspects:  # All ranks have raised one error, so any of them shows it.
+        shown, who = graph.ranks[min(finding.raised_by)], "every rank"
+        where = where_stopped(shown)
     entry = CAUSES[finding.cause]
     may_be_work = finding.kind == "stall" and entry.may_be_work and bool(culprits)
     working = may_be_work and all(_is_working(rank) and rank.rank not in graph.waits for rank in culprits)
@@ -60,6 +63,8 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         working=working,
         conclusive=finding.conclusive,
         cost_ratio=finding.cost_ratio,
+        raised_by=tuple(sorted(finding.raised_by)),
+        provisional=finding.provisional,
         summary=summary,
         headline=f"{_lead(snapshot, finding, culprits, urgent)}: {claim}.",
         details=(*details, *finding.notes, *_waiter_lines(held_up, finding)),

@@ -19,3 +19,5 @@ class Finding:
     cost_ratio: float | None = None
     places: Mapping[int, Frame | None] = field(default_factory=dict)  # by culprit, if not where it stopped
     advice: str = ""  # replaces the cause's usual advice
+    raised_by: Sequence[int] = ()  # `Verdict` explains these two
+    provisional: bool = False

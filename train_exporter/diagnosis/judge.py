@@ -4,6 +4,8 @@
 hardest evidence first, and `explain.py` puts the first finding into words.
 """
 
+from collections.abc import Iterable
+
 from train_exporter.diagnosis import deadlocks, endings, roots
 from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
@@ -27,3 +29,13 @@ def diagnose(snapshot: Snapshot) -> Verdict:
         or Finding("healthy", "none")
     )
     return explain(graph, finding)
+
+
+def reconcile(fresh: Verdict, of_watchers: Iterable[Verdict]) -> Verdict:
+    """Chooses between the verdict on a merged snapshot and the watchers' own, which remember how the trouble began."""
+
+    def came_first(verdict: Verdict) -> bool:
+        before_the_death = fresh.kind == "dead" and verdict.lasted_seconds > fresh.lasted_seconds
+        return verdict.conclusive and (verdict.held or (verdict.kind == "stall" and before_the_death))
+
+    return max(filter(came_first, of_watchers), key=lambda verdict: verdict.lasted_seconds, default=fresh)

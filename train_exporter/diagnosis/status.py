@@ -30,7 +30,8 @@ def rank_statuses(snapshot: Snapshot, verdict: Verdict) -> list[str]:
     def status(rank: Rank) -> str:
         if rank.state == "finished":
             return "finished"
-        if rank.live and rank.state != "cancelled":
+        # A rank that has raised and does not exit counts as alive again once it is overdue, so that it pages.
+        if rank.live and rank.state != "cancelled" and (rank.state != "failed" or rank.overdue):
             if is_stalled(rank, snapshot, verdict):
                 return "stalled"
             return "overdue" if rank.overdue else "moving"

@@ -55,9 +55,17 @@ SLOW_DEVICE = "Compare that GPU's clocks with its peers' (nvidia-smi -q -d CLOCK
 _ENDLESS_KERNEL = (
     "Look for an Xid in dmesg. To find the kernel's line, run again with CUDA_LAUNCH_BLOCKING=1, or attach cuda-gdb."
 )
+SAME_ERROR = "Fix that error. Look at what all ranks share: the code, its settings, the data or the storage."
+_STRAY_SIGNAL = (
+    "Only that rank got the signal. Look on its host for the sender (earlyoom, a clean-up script, a stray kill)."
+)
 _LOST_BATCH = (
     "The batch was probably lost on its way: check for a full /dev/shm, and for the worker's error in the log."
 )
+
+
+def _signalled_alone(c: Culprit) -> bool:
+    return c.rank.exit is not None and c.rank.exit.signalled_alone and c.rank.exit.status is not None
 
 
 def _dead_claim(c: Culprit) -> str:
@@ -66,6 +74,8 @@ def _dead_claim(c: Culprit) -> str:
         return "was killed for lack of memory"
     if status is not None and -status in signal.valid_signals() and -status < signal.SIGRTMIN:
         return f"was killed by {signal.Signals(-status).name}"
+    if status is not None and _signalled_alone(c):
+        return f"handled a signal to stop, and exited with status {status}"
     return "ended without a word"
 
 
@@ -97,7 +107,9 @@ def _dataloader_advice(c: Culprit) -> str:
 
 CAUSES: dict[Cause, CauseEntry] = {
     "dead": CauseEntry(
-        "Look in the kernel's log on that host (dmesg) for an OOM kill or a crash, then restart the job.", _dead_claim
+        "Look in the kernel's log on that host (dmesg) for an OOM kill or a crash, then restart the job.",
+        _dead_claim,
+        special_advice=lambda c: _STRAY_SIGNAL if _signalled_alone(c) else "",
     ),
     "exited_early": CauseEntry(
         "Fix that rank's error or early exit; the other ranks' errors only follow from it.", _exited_early_claim

@@ -60,6 +60,10 @@ class Process:
     stacks_missing: str | None = None  # why `threads` is empty or partial
     profile: tuple[Hotspot, ...] = ()  # taken only when the job looks slow
 
+    @property
+    def has_stacks(self) -> bool:
+        return any(thread.frames for thread in self.threads)
+
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
@@ -158,6 +162,7 @@ class Exit:
     age_seconds: float = 0.0
     status: int | None = None  # the exit code, or minus the signal
     oom_killed: bool = False
+    signalled_alone: bool = False  # it was told to stop and its peers were not, so the job was not cancelled
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,6 +289,10 @@ class Rank(BoardValues):
     @property
     def live(self) -> bool:
         return self.exit is None
+
+    @property
+    def pids_with_stacks(self) -> list[int]:
+        return [process.pid for process in (self.process, *self.workers) if process and process.has_stacks]
 
     @property
     def overdue_seconds(self) -> float:

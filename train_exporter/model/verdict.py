@@ -39,6 +39,10 @@ class Verdict:
     # elsewhere, so the verdict is saved as evidence, but nothing is printed, sent or aborted, and nobody is blamed.
     conclusive: bool = True
     cost_ratio: float | None = None  # for a slow job, the share of step time lost
+    raised_by: tuple[int, ...] = ()  # several ranks that raised the same error at the same line, each on its own
+    # A rank has raised, and it does not show yet whether it will exit or hang. This is shown, but opens no incident.
+    provisional: bool = False
+    held: bool = False  # it is an earlier one, kept since the ranks now show less, as when the job is torn down
 
     summary: str = ""  # one line: "rank 1 on gpu-7: dataloader in read_sample (data.py:41); rank 0 waits in barrier"
     headline: str = ""  # "Stalled for 47 s: rank 1 on gpu-7 is waiting for its DataLoader."
@@ -56,7 +60,7 @@ class Verdict:
     @property
     def is_stoppage(self) -> bool:
         """Training has stopped, by a stall or by the loss of a rank."""
-        return self.kind in ("stall", "dead")
+        return self.kind in ("stall", "dead") and not self.provisional
 
     @property
     def gist(self) -> tuple[object, ...]:
@@ -65,4 +69,5 @@ class Verdict:
 
     @property
     def page_due(self) -> bool:
-        return self.is_incident and self.conclusive and self.lasted_seconds >= self.page_after_seconds
+        certain = self.is_incident and self.conclusive and not self.provisional
+        return certain and self.lasted_seconds >= self.page_after_seconds

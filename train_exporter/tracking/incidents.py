@@ -1,27 +1,19 @@
-"""Turns the verdict of each tick into incidents.
+"""Turns the verdict of each tick into incidents: decides when one opens and ends, and which verdict to show.
 
-A verdict must come twice in a row to count, so that incidents do not flap. An incident keeps its culprit and cause
-while the job is torn down, since the errors of a teardown say less than the stall that came first.
+A verdict must come twice in a row to count, so that incidents do not flap. `best_known.py` decides what is saved.
 """
 
 from dataclasses import replace
 
 from train_exporter.diagnosis.endings import is_victim
 from train_exporter.model.incident import Incident, Outcome
-from train_exporter.model.snapshot import Rank, Snapshot
+from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
+from train_exporter.tracking.best_known import best_known, is_ending, rank_pairs, trains_on, with_evidence
 
 # When a verdict of another level comes, the open incident ends: superseded by a higher one, or else resumed.
 _LEVELS = {"healthy": 0, "slow": 1, "near_timeout": 2, "stall": 3, "dead": 3}
 _SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
-
-
-def _signs_of_ending(rank: Rank) -> int:
-    return rank.told_to_stop + (rank.failure is not None) + (rank.state in ("failed", "cancelled"))
-
-
-def _known_lines(verdict: Verdict) -> int:
-    return sum(suspect.where is not None for suspect in verdict.suspects)
 
 
 class Tracker:
@@ -30,61 +22,77 @@ class Tracker:
     def __init__(self) -> None:
         self.open: Incident | None = None
         self.verdict = Verdict()  # the one to show
-        self._previous = Verdict()
-        self._updated_at = 0.0
+        self._previous = Incident(0.0, Verdict(), Snapshot("")), 0.0  # the last look, and its time
+        self._accepted = Verdict(), 0.0  # the last verdict that was shown as it came, and its time
 
-    def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> Incident | None:
-        """Returns the incident that this verdict has ended, if there is one."""
-        confirmed = verdict.kind == "dead" or verdict.gist == self._previous.gist
-        self._previous = verdict
-        known, ended = self.open, None
-        if known is not None:
-            level, known_level = _LEVELS[verdict.kind], _LEVELS[known.verdict.kind]
-            if not verdict.is_incident and not any(rank.live for rank in snapshot.ranks):
-                ended = self.close(snapshot, "ended")
-            elif not confirmed or self._is_teardown(known, snapshot, verdict) or self._may_relapse(known, verdict, now):
-                self._hold(known, snapshot, verdict, now)
-                return None
-            elif level != known_level:
-                ended = self.close(snapshot, "superseded" if level > known_level else "resumed")
-        if not verdict.is_incident:
+    def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> list[Incident]:
+        """Returns the incidents that this verdict has ended."""
+        look, ended = Incident(snapshot.taken_at, verdict, snapshot), []
+        (before, before_at), self._previous = self._previous, (look, now)
+        if before.verdict.kind in ("stall", "near_timeout") and before.verdict.conclusive and is_ending(before, look):
+            # No second look at the whole job will come, so the last one counts without it.
+            ended += self._advance(before, before_at, confirmed=True, evidence_ready=True)
+        final = verdict.kind == "dead" and not verdict.provisional
+        return ended + self._advance(look, now, final or verdict.gist == before.verdict.gist, final or evidence_ready)
+
+    def close(self, snapshot: Snapshot, outcome: Outcome) -> list[Incident]:
+        ended, self.open = self.open, None
+        if ended is None:
+            return []
+        return [replace(ended, resolved_at=max(snapshot.taken_at, ended.detected_at), outcome=outcome)]
+
+    def _advance(self, look: Incident, now: float, confirmed: bool, evidence_ready: bool) -> list[Incident]:
+        verdict, ended = look.verdict, []
+        if self.open is not None:
+            outcome = self._outcome(self.open, look, now, confirmed)
+            if outcome is None:
+                self._follow(self.open, look, now, confirmed)
+                return []
+            ended = self.close(look.snapshot, outcome)
+        if not verdict.is_incident or (confirmed and verdict.provisional):
             self.verdict = verdict
-        elif self.open is not None or (confirmed and (evidence_ready or verdict.kind == "dead")):
-            self.open = Incident(self.open.detected_at if self.open else snapshot.taken_at, verdict, snapshot)
-            self.verdict, self._updated_at = verdict, now
+        elif confirmed and evidence_ready:
+            self.open, self.verdict, self._accepted = look, verdict, (verdict, now)
         return ended
 
-    def close(self, snapshot: Snapshot, outcome: Outcome) -> Incident | None:
-        ended, self.open = self.open, None
-        return ended and replace(ended, resolved_at=max(snapshot.taken_at, ended.detected_at), outcome=outcome)
+    def _outcome(self, known: Incident, look: Incident, now: float, confirmed: bool) -> Outcome | None:
+        """How this look ends the open incident, if it does."""
+        verdict = look.verdict
+        if not verdict.is_incident and not any(rank.live for rank in look.snapshot.ranks):
+            return "ended"
+        level, known_level = _LEVELS[verdict.kind], _LEVELS[known.verdict.kind]
+        if level == known_level or not confirmed or verdict.provisional or _dies_of(known, look):
+            return None
+        if known.verdict.kind == "slow" and level == 0 and now - self._accepted[1] < _SLOW_RECOVERY_SECONDS:
+            return None
+        return "superseded" if level > known_level else "resumed"
 
-    @staticmethod
-    def _is_teardown(known: Incident, snapshot: Snapshot, verdict: Verdict) -> bool:
-        """Whether the verdict only shows ranks dying of the known incident, by a timeout or by someone's hand."""
-        if known.verdict.kind == "slow":
-            return False
-        if known.verdict.kind == "dead" and verdict.gist == known.verdict.gist:
-            return not any(rank.live for rank in snapshot.ranks)
-        before = {rank.rank: rank for rank in known.snapshot.ranks}
-        pairs = [(before.get(rank.rank, Rank(rank.rank)), rank) for rank in snapshot.ranks]
-        if not verdict.is_incident and all(rank.steps > earlier.steps for earlier, rank in pairs):
-            return False
-        if known.verdict.kind == "near_timeout":
-            stopped = any(is_victim(rank) or rank.told_to_stop > earlier.told_to_stop for earlier, rank in pairs)
-            return stopped and not (verdict.cause == "dead" and verdict.culprits == known.verdict.culprits)
-        dying = any(_signs_of_ending(rank) > _signs_of_ending(earlier) for earlier, rank in pairs)
-        if verdict.gist == known.verdict.gist:
-            return dying or _known_lines(verdict) < _known_lines(known.verdict)
-        dying = dying or "dead" in (verdict.kind, known.verdict.kind)
-        return dying and (known.verdict.conclusive or not verdict.conclusive)
+    def _follow(self, known: Incident, look: Incident, now: float, confirmed: bool) -> None:
+        self.open = best = best_known(known, look) if confirmed else with_evidence(known, look.snapshot)
+        verdict, ending = look.verdict, is_ending(known, look)
+        # While the job is whole, pages and aborts must follow its present state, even if the file says more.
+        has_changed = confirmed and not ending and verdict.is_incident and verdict.gist != best.verdict.gist
+        if best.verdict is verdict or has_changed:
+            self.verdict, self._accepted = verdict, (verdict, now)
+            return
+        accepted, accepted_at = self._accepted
+        from_file = ending or confirmed
+        shown = best.verdict if from_file else accepted
+        self.verdict = replace(
+            shown,
+            kind=shown.kind if any(rank.live for rank in look.snapshot.ranks) else "dead",
+            lasted_seconds=accepted.lasted_seconds + (now - accepted_at) * verdict.is_incident,
+            waiters=verdict.waiters,
+            held=from_file and shown.kind in ("stall", "near_timeout"),
+        )
 
-    def _may_relapse(self, known: Incident, verdict: Verdict, now: float) -> bool:
-        recovered = known.verdict.kind == "slow" and not verdict.is_incident
-        return recovered and now - self._updated_at < _SLOW_RECOVERY_SECONDS
 
-    def _hold(self, known: Incident, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
-        """Goes on showing the known incident's verdict, with its duration and waiters brought up to date."""
-        lasted = known.verdict.lasted_seconds + (now - self._updated_at) * verdict.is_incident
-        self.verdict = replace(known.verdict, lasted_seconds=lasted, waiters=verdict.waiters)
-        if not any(rank.live for rank in snapshot.ranks):
-            self.verdict = replace(self.verdict, kind="dead")
+def _dies_of(known: Incident, look: Incident) -> bool:
+    """Whether the look only shows the job being ended over the known incident, by a timeout or by someone's hand."""
+    if known.verdict.kind == "slow" or (not look.verdict.is_incident and trains_on(known, look)):
+        return False
+    if known.verdict.kind != "near_timeout":
+        return is_ending(known, look)
+    pairs = rank_pairs(known.snapshot, look.snapshot)
+    stopped = any(is_victim(rank) or rank.told_to_stop > earlier.told_to_stop for earlier, rank in pairs)
+    return stopped and not (look.verdict.cause == "dead" and look.verdict.culprits == known.verdict.culprits)

@@ -48,7 +48,8 @@ class Responder:
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
         if self._over:
             return
-        self._end(self.tracker.update(snapshot, verdict, now, self._job.evidence.ready(snapshot.ranks, verdict, now)))
+        ready = self._job.evidence.ready(snapshot.ranks, verdict, now)
+        self._end(self.tracker.update(snapshot, verdict, now, ready), now)
         if (incident := self.tracker.open) is None:
             if verdict.advice and not verdict.is_incident and not self._advised:
                 self._advised = True
@@ -60,16 +61,16 @@ class Responder:
             self._notifier.update(replace(incident, verdict=self.tracker.verdict))
         self._maybe_abort(self.tracker.verdict, snapshot, now)
 
-    def restarted(self, snapshot: Snapshot) -> None:
-        self._end(self.tracker.close(snapshot, "restarted"))
+    def restarted(self, snapshot: Snapshot, now: float) -> None:
+        self._end(self.tracker.close(snapshot, "restarted"), now)
         self.tracker, self._over, self._aborted = Tracker(), False, False
 
-    def job_over(self, snapshot: Snapshot) -> None:
+    def job_over(self, snapshot: Snapshot, now: float) -> None:
         """The last verdict is still served. A crash is notified at once, since nothing is left that could recover."""
         incident, self._over = self.tracker.open, True
         if incident is not None and self._notifier is not None and self.tracker.verdict.kind == "dead":
             self._notifier.update(replace(incident, verdict=replace(self.tracker.verdict, page_after_seconds=0.0)))
-        self._end(self.tracker.close(snapshot, "ended"))
+        self._end(self.tracker.close(snapshot, "ended"), now)
 
     def flush(self, seconds: float) -> None:
         self._store.flush(seconds)
@@ -77,13 +78,17 @@ class Responder:
             self._notifier.flush(seconds)
 
     def _save(self, incident: Incident, now: float) -> None:
-        ranks = incident.snapshot.ranks
-        stacks = sum(bool(process and process.threads) for rank in ranks for process in (rank.process, *rank.workers))
-        content = (incident.detected_at, incident.verdict.gist, incident.verdict.suspects, stacks)
-        if content != self._saved or now - self._saved_at > _RESAVE_SECONDS:
+        """Rewrites the file if it would say something new, and now and then to bring its times up to date."""
+        verdict, snapshot, last = incident.verdict, incident.snapshot, self._last_saved
+        evidence = [(rank.pids_with_stacks, rank.failure is None) for rank in snapshot.ranks]
+        content = (incident.detected_at, verdict.gist, verdict.suspects, evidence)
+        is_old = last and last.snapshot.taken_at != snapshot.taken_at and now - self._saved_at > _RESAVE_SECONDS
+        if last is None or content != self._saved or is_old:
             self._saved, self._saved_at = content, now
-            self._last_saved = replace(incident, snapshot=self._job.with_detail(incident.snapshot, now))
+            self._last_saved = replace(incident, snapshot=self._job.with_detail(snapshot, now))
             self._store.save(self._last_saved)
+        elif incident.outcome is not None:
+            self._store.save(replace(last, resolved_at=incident.resolved_at, outcome=incident.outcome))
 
     def _print(self, incident: Incident) -> None:
         verdict = incident.verdict
@@ -93,18 +98,16 @@ class Responder:
             path = printable(str(self._store.path_for(incident)))
             self._console.write(f"train-exporter: {verdict_text(verdict).rstrip()}\n  Evidence: {path}")
 
-    def _end(self, incident: Incident | None) -> None:
-        if incident is None:
-            return
-        outcome = "aborted" if self._aborted else incident.outcome
-        incident = replace(incident, outcome=outcome)
-        self._abort_by = None
-        self._store.save(replace(self._last_saved or incident, resolved_at=incident.resolved_at, outcome=outcome))
-        if self._notifier is not None:
-            self._notifier.update(incident)
-        if outcome == "resumed" and self._printed[:1] == (incident.detected_at,):
-            lasted = duration((incident.resolved_at or 0.0) - incident.detected_at)
-            self._console.say(f"Recovered, {lasted} after that report.")
+    def _end(self, incidents: list[Incident], now: float) -> None:
+        for incident in incidents:
+            incident = replace(incident, outcome="aborted") if self._aborted else incident
+            self._abort_by = None
+            self._save(incident, now)
+            if self._notifier is not None:
+                self._notifier.update(incident)
+            if incident.outcome == "resumed" and self._printed[:1] == (incident.detected_at,):
+                lasted = duration((incident.resolved_at or 0.0) - incident.detected_at)
+                self._console.say(f"Recovered, {lasted} after that report.")
 
     def _maybe_abort(self, verdict: Verdict, snapshot: Snapshot, now: float) -> None:
         live = [rank.process.pid for rank in snapshot.ranks if rank.live and rank.process]

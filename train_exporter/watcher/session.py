@@ -81,7 +81,7 @@ class Session:
     def admit(self, member: Member, attempt: int, since: float) -> None:
         with self._lock:
             if self.job.is_restart(attempt, since):
-                self.responder.restarted(self._snapshot(time.monotonic()))
+                self.responder.restarted(self._last_look(now := time.monotonic()), now)
                 self.job.restart(attempt)
             self.job.roster.add(member)
 
@@ -100,6 +100,13 @@ class Session:
         snapshot, dropped = self.job.snapshot(now), dict(self._otlp.dropped) if self._otlp else {}
         node = replace(snapshot.nodes[0], goodput_seconds=self._goodput.seconds, otlp_dropped=dropped)
         return replace(snapshot, nodes=(node,))
+
+    def _last_look(self, now: float) -> Snapshot:
+        """Judges an attempt once more as it ends, since its last ranks may have gone after the last tick."""
+        snapshot = self._snapshot(now)
+        with self.health.guard("diagnosis"):
+            self.responder.update(snapshot, diagnose(snapshot), now)
+        return snapshot
 
     def tick(self) -> bool:
         """Reads the job, judges it and acts. Returns True if a stall may be near, so that the next tick comes soon."""
@@ -145,7 +152,7 @@ class Session:
 
     def job_over(self) -> None:
         with self._lock, self.health.guard("diagnosis"):
-            self.responder.job_over(self._snapshot(time.monotonic()))
+            self.responder.job_over(self._last_look(now := time.monotonic()), now)
         if self._otlp is not None:
             self._otlp.job_over()
 

@@ -57,9 +57,12 @@ def test_a_crash_on_a_failed_gpu_is_put_down_to_the_gpu():
     assert story(waiting(0, 5), crashed, waiting(2, 5)) == ("dead", "gpu", (1,), True)
 
 
-def test_a_rank_that_raised_and_lingers_is_a_stall_only_past_its_limit():
+def test_a_rank_that_raised_and_lingers_is_named_at_once_and_is_a_stall_past_its_limit():
     lingering = Rank(1, groups=(WORLD,), failure=Failure("ValueError", age_seconds=3.0), progress_age_seconds=3.0)
-    assert story(waiting(0, 3), lingering, waiting(2, 3)) == HEALTHY
+    verdict = diagnose(Snapshot("job", world_size=3, ranks=(waiting(0, 3), lingering, waiting(2, 3))))
+    assert verdict.headline == "Failed: rank 1 raised ValueError, and has not exited."
+    assert verdict.provisional
+    assert story(waiting(0, 3), replace(lingering, told_to_stop=True), waiting(2, 3)) == HEALTHY
     late = replace(lingering, progress_age_seconds=20.0)
     assert story(waiting(0, 20), late, waiting(2, 20)) == ("stall", "exited_early", (1,), True)
 

@@ -23,7 +23,7 @@ class Watch:
         for verdict in verdicts:
             self.now += 1
             snapshot = Snapshot("job", 1000 + self.now, 2, ranks=ranks)
-            self.ended += filter(None, [self.tracker.update(snapshot, verdict, self.now, evidence_ready)])
+            self.ended += self.tracker.update(snapshot, verdict, self.now, evidence_ready)
         return self.tracker.open
 
 

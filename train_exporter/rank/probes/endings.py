@@ -50,9 +50,10 @@ def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
         if status is not None and status != 0 and on_training_thread():
             with context.guard("lifecycle"):
                 if (error := sys.exc_info()[1]) is not None:
-                    record_exception(recorder, error, caught=True)
+                    record_exception(recorder, error, caught=True, exiting=True)
                 elif not recorder.failure_id:
-                    publish_failure(recorder, SystemExit(status), describe_stack(sys._getframe(1)), caught=True)
+                    frames = describe_stack(sys._getframe(1))
+                    publish_failure(recorder, SystemExit(status), frames, caught=True, exiting=True)
         previous_exit(status)
 
     context.patches.replace(threading, "excepthook", excepthook)

@@ -22,6 +22,7 @@ from train_exporter.watcher.job.gaps import GapFinder
 from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.job.roster import Roster
 from train_exporter.watcher.job.states import state_of
+from train_exporter.watcher.job.stray_signals import unsignalled, was_signalled_alone
 
 _CHECKPOINT_BYTES_PER_SECOND = 16384  # counts as progress, being well above what logging a retry writes
 _THOROUGH_SECONDS = 2.0  # how often the node and the loader workers are read while all is well
@@ -64,6 +65,8 @@ class LocalJob:
         self._cancelled_at = at
 
     def ended(self, member: Member, status: int | None, now: float) -> None:
+        if member.live:
+            member.spared = unsignalled([peer for peer in self.roster.ranks.values() if peer is not member], status)
         killed = status in (None, -signal.SIGKILL) and not member.board.returned_at
         member.note_end(now, status, killed and (self._node_reader.oom_kills() or 0) > self._oom_kills)
 
@@ -164,7 +167,11 @@ class LocalJob:
     def _rank(self, number: int, member: Member, now: float, usual_limit: float) -> Rank:
         board, members = member.board, list(self.roster.ranks.values())
         rank = member.decoder.rank(now, member.progress_at, member.ended_at, member.status)
-        state = state_of(member, rank, members, self._cancelled_at, now)
+        alone = was_signalled_alone(member, members)
+        state = state_of(member, rank, members, self._cancelled_at, alone, now)
+        ended = None
+        if member.ended_at is not None:
+            ended = Exit(now - member.ended_at, member.status, member.oom_killed, alone and state == "failed")
         gets_grace = (state != "running" and rank.failure is None) or board.compiling or self._paused
         limit = board.declared_limit or (max(self._settings.grace, usual_limit) if gets_grace else usual_limit)
         local_rank = rank.local_rank
@@ -182,7 +189,7 @@ class LocalJob:
             limit_seconds=limit,
             told_to_stop=bool(self._cancelled_at or board.signalled_at or board.interrupted),
             device_stuck=member.live and member.decoder.device.is_stuck(min(rank.progress_age_seconds, limit), now),
-            exit=None if member.ended_at is None else Exit(now - member.ended_at, member.status, member.oom_killed),
+            exit=ended,
             process=self._process(member.pid, "running") if member.live else Process(member.pid),
             workers=workers if any(worker.state != "gone" for worker in workers) else (),
             gpu=member.judge_gpu(gpu, rank.steps),

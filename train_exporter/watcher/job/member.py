@@ -23,6 +23,7 @@ class Member:
         self.ended_at: float | None = None
         self.status: int | None = None  # the exit code, or minus the signal
         self.oom_killed = False
+        self.spared: list[Member] = []  # the peers that had not been sent the signal that ended it, when it ended
         self._seen_progress_at = 0.0
         self._gpu_errors: tuple[object, int] = None, 0  # the latest ones, and the step at which they first showed
 

@@ -12,14 +12,23 @@ _OUTLIVED_SECONDS = 120.0  # a signal after which training goes on for this long
 _RECENT_SECONDS = 5.0  # a rank whose last progress is older than this when it is signalled is stuck, not finishing
 
 
-def state_of(member: Member, rank: Rank, ranks: Collection[Member], cancelled_at: float | None, now: float) -> State:
+def state_of(
+    member: Member, rank: Rank, ranks: Collection[Member], cancelled_at: float | None, signalled_alone: bool, now: float
+) -> State:
     """`cancelled_at` is when the job as a whole was told to stop, if we know that it was."""
     signals = (member.board.signalled_at, cancelled_at and cancelled_at - _TOGETHER_SECONDS)
     told_at = min((at for at in signals if at and member.board.step_at < at + _OUTLIVED_SECONDS), default=None)
     if member.ended_at is None:
+        # A script may catch a peer's failure and go on, so that error counts only once the script has ended.
+        if rank.failure and (rank.returned or not rank.failure.from_peer):
+            raised_at = now - rank.failure.age_seconds
+            if not (told_at and raised_at > told_at):
+                return "failed"
         if rank.returned or rank.left_group or (told_at and member.progress_at > told_at - _RECENT_SECONDS):
             return "finishing"
         return "running" if rank.steps else "starting"
+    if signalled_alone and not (cancelled_at and cancelled_at < member.ended_at + _TOGETHER_SECONDS):
+        return "failed"
     if rank.failure and rank.failure.from_peer and any(peer.board.signalled_at and peer.status == 0 for peer in ranks):
         return "cancelled"  # a peer saw the signal a step sooner and left, which broke this rank's collective
     broke_at = now - rank.failure.age_seconds if rank.failure else member.ended_at
@@ -38,4 +47,6 @@ def state_of(member: Member, rank: Rank, ranks: Collection[Member], cancelled_at
         return "cancelled"
     # No fault kills all ranks at once; a scheduler or a user does.
     killed_together = len(together) == len(ranks) > 1 and set(together) <= {None, -signal.SIGKILL}
+    # A watcher that starts after the job has died sees no exit status, but a rank whose script ended was not killed.
+    killed_together &= not any(peer.status is None and peer.board.returned_at for peer in ranks)
     return "cancelled" if killed_together else "failed"
