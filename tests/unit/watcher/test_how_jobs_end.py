@@ -68,6 +68,16 @@ def test_sigterm_to_all_ranks_of_a_node_is_no_incident(monkeypatch, tmp_path, si
     assert stories(node) == []
 
 
+def test_ctrl_c_is_no_incident_though_exiting_ranks_no_longer_catch_it(node):
+    for rank in node.ranks:
+        rank.handle_signal()
+        rank.fail(KeyboardInterrupt())
+    for rank in node.ranks:
+        node.wait(0.1)
+        rank.exit(-signal.SIGINT)
+    assert stories(node) == []
+
+
 def test_a_peer_that_was_told_to_stop_before_it_failed_is_no_witness(node):
     hide_signals(node)
     for rank in node.ranks:

@@ -22,7 +22,9 @@ _STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 def unsignalled(peers: Collection[Member], status: int | None) -> list[Member]:
     """The peers that surely have not been sent the signal of which a rank has just died with this status."""
     number = signal.SIGTERM if status is None else -status
-    return [peer for peer in peers if number in _STOPPING and peer.live and _is_unsignalled(peer.pid, number)]
+    # Python removes its handlers as it exits, so /proc cannot tell whether a rank on its way out has handled a signal.
+    training = (peer for peer in peers if peer.live and not (peer.board.signalled_at or peer.board.returned_at))
+    return [peer for peer in training if number in _STOPPING and _is_unsignalled(peer.pid, number)]
 
 
 def _is_unsignalled(pid: int, number: int) -> bool:
