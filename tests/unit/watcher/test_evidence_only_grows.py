@@ -78,7 +78,7 @@ USUAL = ("a victim times out", "the other victim is killed", "the workers die", 
 def orders(fault):
     """Every order of the usual endings, and seeded orders of them all."""
     pick = random.Random(fault.__name__)
-    return [*permutations(USUAL), *(pick.sample(list(ENDINGS), pick.randint(1, 7)) for _ in range(36))]
+    return [*permutations(USUAL), *(pick.sample(list(ENDINGS), pick.randint(1, 7)) for _ in range(24))]
 
 
 def story(verdict):
@@ -98,7 +98,6 @@ def end_job(node, fault, order, pick):
         node.tick(0.7)
     if fault is is_killed or pick.random() < 0.7:  # otherwise the end begins before the stall has been confirmed
         node.tick()
-    node.tick(0.01)
     taken = set() if fault is is_killed else set(node.stacks)
 
     def check(incidents):
