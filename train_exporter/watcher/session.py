@@ -46,6 +46,7 @@ class Session:
         self.endpoint = Endpoint(settings, self.health, self.observe)
         self.port = Port(settings, launch, first.board.identity, self.health)
         self._goodput = Goodput()
+        self._announced = False
         self._discovery: DiscoveryEntry | None = None
         self._otlp = self._start_otlp(first.pid)
 
@@ -111,7 +112,8 @@ class Session:
     def tick(self) -> bool:
         """Reads the job, judges it and acts. Returns True if a stall may be near, so that the next tick comes soon."""
         if self.port.open(self.endpoint, time.monotonic()):
-            self._announce()
+            self._publish()
+        self._announce()
         with self._lock, self.health.guard("diagnosis"):
             self.job.refresh(now := time.monotonic())
             snapshot, members = self._snapshot(now), self.job.roster.ranks
@@ -134,14 +136,22 @@ class Session:
         problems = self._otlp.flush() if self._otlp else []
         return problems + (closing_lines(self.observe(False)[0]) if summary else [])
 
+    def _served_host(self) -> str:
+        return self.job.host if self.port.host in ("", "0.0.0.0", "::") else self.port.host
+
     def _announce(self) -> None:
-        settings, port = self._settings, self.port.number or DEFAULT_PORT
-        host = self.job.host if self.port.host in ("", "0.0.0.0", "::") else self.port.host
-        url = f"http{'s' if settings.tls_cert else ''}://{f'[{host}]' if ':' in host else host}:{port}/"
-        # Rank 0's node prints its address, and so does each node whose port is not where Prometheus would look.
+        """A node prints its address once rank 0 has come to it, or if its port is not where Prometheus would look."""
+        settings, host, port = self._settings, self._served_host(), self.port.number
+        if self._announced or port is None:
+            return
         moved = settings.listen is None and settings.serve == "node" and port != DEFAULT_PORT
         if moved or any(not member.board.identity.rank for member in self.job.roster.members):
+            self._announced = True
+            url = f"http{'s' if settings.tls_cert else ''}://{f'[{host}]' if ':' in host else host}:{port}/"
             self._console.say(f"watching job {self.job.name} at {url}")
+
+    def _publish(self) -> None:
+        settings, host, port = self._settings, self._served_host(), self.port.number or DEFAULT_PORT
         if settings.discovery_dir:
             from train_exporter.outputs.discovery import DiscoveryEntry
 
