@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import errno
 import ipaddress
 import os
 import socket
@@ -108,6 +109,23 @@ def from_own_user(requests: Iterable[Request]) -> set[Request]:
                 if (local, remote) in wanted and uid == user and inode != "0":
                     own.add(wanted[local, remote])
     return own
+
+
+def from_neighbours(requests: Iterable[Request]) -> set[Request]:
+    """The requests that come from this node, but not from our user."""
+    local = {request for request in requests if _is_own_address(request.peer)}
+    return local - from_own_user(local)
+
+
+def _is_own_address(address: Address) -> bool:
+    """A caller on this node can choose any of its addresses, which are those that can be bound."""
+    ip = _ip(address)
+    try:
+        with socket.socket(socket.AF_INET if ip.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((str(ip), 0))
+    except OSError as error:
+        return error.errno != errno.EADDRNOTAVAIL
+    return True
 
 
 def _may_be_local(request: Request) -> bool:

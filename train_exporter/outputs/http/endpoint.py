@@ -6,13 +6,13 @@ Under serve=rank this runs inside a rank, so it writes to no stream and changes 
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.codec import dump_document, encode
-from train_exporter.outputs.http.access import from_own_user, has_token, load_security
+from train_exporter.outputs.http.access import from_neighbours, from_own_user, has_token, load_security
 from train_exporter.outputs.http.messages import WITHHELD, Request, Response, plain
 from train_exporter.outputs.http.scrapers import Scrapers
 from train_exporter.outputs.http.server import Server, Worker
@@ -40,8 +40,8 @@ class Endpoint:
     def listen(self, host: str, port: int) -> None:
         """Raises SecurityError, or OSError if the address cannot be had. "" is every interface, IPv4 and IPv6."""
         self._token, tls = load_security(self._settings)
-        self._metrics = Worker("metrics", self._answer_scrapes, rest_ratio=1.0, never_drops=True)
-        self._pages = Worker("pages", self._answer_pages, rest_ratio=4.0)
+        self._metrics = Worker(self._answer_scrapes, rest_ratio=1.0, never_drops=True)
+        self._pages = Worker(self._answer_pages, rest_ratio=4.0)
         self._server = Server(_bind(host, port), tls, self._route, (self._metrics, self._pages), self._health)
         try:
             self._server.start()
@@ -79,18 +79,21 @@ class Endpoint:
 
         observe = cache(self._observe)
 
+        neighbours = set() if self._token else from_neighbours(requests)
+
         @cache
         def answer(accept: str) -> Response:
             body, content_type = render(*observe(False), self._settings.compact, accept)
-            return Response(200, body, content_type, on_sent=self._scraped)
+            return Response(200, body, content_type, on_sent=partial(self._scraped, neighbours))
 
         allowed = self._trusted(requests) if self._token else set(requests)
         return [answer(each.headers.get("accept", "")) if each in allowed else _UNAUTHORIZED for each in requests]
 
-    def _scraped(self, request: Request) -> None:
+    def _scraped(self, neighbours: set[Request], request: Request) -> None:
         if request.method == "GET":
             scraper = request.peer[0], request.headers.get("user-agent")
-            self.scrapers.add(scraper, "x-prometheus-scrape-timeout-seconds" in request.headers, request.received_at)
+            is_prometheus = "x-prometheus-scrape-timeout-seconds" in request.headers
+            self.scrapers.add(scraper, is_prometheus, request.received_at, request in neighbours)
 
     def _answer_pages(self, requests: Sequence[Request]) -> list[Response]:
         observe = cache(self._observe)

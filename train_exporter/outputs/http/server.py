@@ -32,7 +32,6 @@ MOST_CONNECTIONS = 64  # that have yet to send a request, and as many again for 
 class Worker:
     """A thread that makes the responses to all its waiting requests at once."""
 
-    name: str
     answer: Callable[[Sequence[Request]], list[Response]]
     rest_ratio: float  # its pause for each second of work, which bounds the CPU that callers can take from the job
     never_drops: bool = False  # when it is full, new callers wait in the kernel's backlog and displace no request
