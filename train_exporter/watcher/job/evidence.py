@@ -1,6 +1,5 @@
 """Takes stacks and profiles on threads of their own, so that a py-spy that hangs holds up nothing."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from train_exporter.sources.gpu.infiniband import link_faults
 from train_exporter.sources.stacks import dumps
 from train_exporter.sources.stacks.blockers import annotate
 from train_exporter.system.health import Health
+from train_exporter.system.threads import UnlistedThread
 from train_exporter.watcher.job.member import Member
 
 _WARY_SECONDS = 2.0  # this long before a stall limit runs out, the watcher begins to look more often
@@ -30,7 +30,7 @@ class Evidence:
         self._health = health
         self._stacks: _Stacks = {}
         self._profiles: dict[int, tuple[Hotspot, ...]] = {}
-        self._batch: list[threading.Thread] = []
+        self._batch: list[UnlistedThread] = []
         self.suspicious = False
         self.link_faults: tuple[str, ...] | None = None
         self._pinged_at = 0.0
@@ -112,11 +112,7 @@ class Evidence:
                 with self._health.guard("stacks"):
                     task()
 
-        self._batch = [
-            threading.Thread(target=work, name="train-exporter-stacks", daemon=True) for _ in range(parallel)
-        ]
-        for thread in self._batch:
-            thread.start()
+        self._batch = [UnlistedThread(work) for _ in range(parallel)]
 
 
 def _key_processes(rank: Rank) -> list[Process]:
