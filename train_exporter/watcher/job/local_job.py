@@ -103,15 +103,17 @@ class LocalJob:
 
     def _read_processes(self, live: list[Member], now: float, elapsed: float, thorough: bool) -> None:
         before, self._processes = self._processes, {}
+        found = {}  # kept only if all could be read, or the workers that were not reached would pass for gone
         for member in live:
             process = self._process_reader.read(member.pid, int(member.board.training_thread))
-            self._processes[member.pid] = process
+            found[member.pid] = process
             moved = _io_bytes(process) - _io_bytes(before.get(member.pid, process))
             if member.board.phase == CHECKPOINT and moved > _CHECKPOINT_BYTES_PER_SECOND * elapsed:
                 member.note_progress(now)
             for pid in member.board.worker_pids:
                 known = None if thorough else before.get(pid)
-                self._processes[pid] = known or self._process_reader.read(pid)
+                found[pid] = known or self._process_reader.read(pid)
+        self._processes = found
 
     def _process(self, pid: int, unread_state: str = "gone") -> Process:
         return self.evidence.attach(self._processes.get(pid) or Process(pid, unread_state))
