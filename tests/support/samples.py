@@ -89,6 +89,7 @@ def rank(number=0, host="gpu-7", world_size=8, steps=1200, **changes):
         ),
         process=Process(pid, "running", steps / 2, memory_bytes=6 * GIB, cores=cores),
         workers=tuple(Process(pid + n, "sleeping", steps / 8, memory_bytes=GIB, cores=cores) for n in range(1, 5)),
+        loader_cpu_seconds=steps / 2,
         gpu=gpu(number),
     )
     return replace(healthy, **changes)
@@ -108,7 +109,8 @@ def waiting(rank, seconds, op="all_reduce", group="0", timeout_seconds=1800.0, *
 def ended(rank, state="finished", seconds=1.0, **changes):
     status = {"finished": 0, "cancelled": -15, "failed": 1}[state]
     gone = Process(rank.process.pid)
-    return blocked(rank, seconds, state=state, exit=Exit(seconds, status), process=gone, workers=(), **changes)
+    changes = {"workers": (), "loader_cpu_seconds": None} | changes
+    return blocked(rank, seconds, state=state, exit=Exit(seconds, status), process=gone, **changes)
 
 
 def node(host="gpu-7", **changes):

@@ -279,6 +279,7 @@ class Rank(BoardValues):
     training_thread: int | None = None  # native id
     workers: tuple[Process, ...] = ()  # of the loader read last, by worker id
     awaited_worker: int | None = None  # index into `workers`
+    loader_cpu_seconds: float | None = None  # of all the workers that it has had, as far as they were seen
     gpu: Gpu | None = None
 
     # The window that slowness is judged on, cut into three, oldest first. It is empty until the rank is that old.

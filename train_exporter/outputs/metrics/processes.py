@@ -13,13 +13,6 @@ def _roles(rank: Rank) -> Iterator[tuple[str, Sequence[Process]]]:
         yield "loader", rank.workers
 
 
-def _summed(name: str, type: Type, help: str, read: Callable[[Process], float | None]) -> Metric:
-    def rows(rank: Rank, _: View) -> Rows:
-        return (((role,), read(process)) for role, processes in _roles(rank) for process in processes)
-
-    return Metric(name, type, help, ("role",), of_rank=rows)
-
-
 def _node(name: str, type: Type, help: str, read: Callable[[Node], float | None]) -> Metric:
     return Metric(name, type, help, of_watcher=lambda view: [((), read(view.node))])
 
@@ -37,6 +30,27 @@ def states(rank: Rank, _: View) -> Rows:
     return (((role, process.state), 1) for role, processes in _roles(rank) for process in processes)
 
 
+@rank_rows(
+    "train_process_cpu_seconds_total",
+    "counter",
+    "CPU time of the rank, or of all the loader workers that it has had. A worker's last seconds may be missed.",
+    "role",
+)
+def cpu(rank: Rank, _: View) -> Rows:
+    yield ("rank",), rank.process.cpu_seconds if rank.process else None
+    yield ("loader",), rank.loader_cpu_seconds
+
+
+@rank_rows(
+    "train_process_resident_memory_bytes",
+    "gauge",
+    "Resident memory of the rank, or of its workers together. Pages that workers share count once for each.",
+    "role",
+)
+def memory(rank: Rank, _: View) -> Rows:
+    return (((role,), process.memory_bytes) for role, processes in _roles(rank) for process in processes)
+
+
 @rank_rows("train_process_allowed_cores", "gauge", "Cores that the rank, or its workers together, may run on.", "role")
 def cores(rank: Rank, _: View) -> Rows:
     for role, processes in _roles(rank):
@@ -45,18 +59,8 @@ def cores(rank: Rank, _: View) -> Rows:
 
 METRICS = (
     states,
-    _summed(
-        "train_process_cpu_seconds_total",
-        "counter",
-        "CPU time of the rank, or of its present loader workers together, which starts again when they are replaced.",
-        lambda process: process.cpu_seconds,
-    ),
-    _summed(
-        "train_process_resident_memory_bytes",
-        "gauge",
-        "Resident memory of the rank, or of its workers together. Pages that workers share count once for each.",
-        lambda process: process.memory_bytes,
-    ),
+    cpu,
+    memory,
     cores,
     _node(
         "train_node_memory_available_bytes",

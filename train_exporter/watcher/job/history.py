@@ -13,6 +13,7 @@ from train_exporter.model.throttling import SLOWDOWNS
 
 _MOST_SAMPLES = 150
 _SAMPLES_PER_WINDOW = 30
+_MOST_WORKERS = 1024
 _STEADY_STEPS = 5  # enough for a mean that one short batch does not decide
 _LUCKIEST_DEVIATIONS = 4
 
@@ -37,13 +38,17 @@ class History:
         self._least_compute = inf
         self._device_before: DeviceTime | None = None
 
+    @property
+    def loader_cpu_seconds(self) -> float | None:
+        return self._worker_cpu if self._workers else None
+
     def add(self, now: float, rank: Rank, node: Node, slow_batches: float, untimed_steps: float, limit: float) -> None:
         self._note_compute(rank.device)
+        self._follow_workers(rank)
         mean_step_seconds = rank.step_durations.total_seconds / max(rank.steps - untimed_steps, 1)
         window = max(2 * limit, 9 * mean_step_seconds)  # each of its three intervals must hold a few timed steps
         if self._samples and now - self._samples[-1].at < 0.9 * window / _SAMPLES_PER_WINDOW:
             return
-        self._follow_workers(rank)
         process, throttled = rank.process, rank.gpu.throttle_seconds if rank.gpu else {}
         totals = {
             "steps": rank.steps,
@@ -81,14 +86,15 @@ class History:
 
     def _follow_workers(self, rank: Rank) -> None:
         """Loader workers come and go with each epoch, so this sums the growth of each one's CPU times."""
-        current = {}
         for worker in rank.workers:
             if worker.cpu_seconds is not None:
-                cpu, queue = current[worker.pid] = worker.cpu_seconds, worker.run_queue_seconds or 0.0
-                known_cpu, known_queue = self._workers.get(worker.pid, (0.0, 0.0))
+                known_cpu, known_queue = self._workers.pop(worker.pid, (0.0, 0.0))
+                cpu, queue = self._workers[worker.pid] = worker.cpu_seconds, worker.run_queue_seconds or 0.0
                 self._worker_cpu += max(cpu - known_cpu, 0.0)
                 self._worker_queue += max(queue - known_queue, 0.0)
-        self._workers = current
+        # Workers that are not in use stay known, since those of a persistent loader come back after each evaluation.
+        while len(self._workers) > _MOST_WORKERS:
+            del self._workers[next(iter(self._workers))]
 
     def timeline(self, now: float) -> tuple[Interval, ...]:
         """The intervals between all samples, with only the fields and digits that a chart needs."""

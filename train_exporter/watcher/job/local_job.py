@@ -194,6 +194,7 @@ class LocalJob:
             exit=ended,
             process=self._process(member.pid, "running") if member.live else Process(member.pid),
             workers=workers if any(worker.state != "gone" for worker in workers) else (),
+            loader_cpu_seconds=member.history.loader_cpu_seconds if member.live else None,
             gpu=member.judge_gpu(gpu, rank.steps),
             recent_intervals=member.history.recent_intervals,
             timed_ratio=member.history.timed_ratio,
