@@ -98,7 +98,8 @@ def _judge_one_op(graph: WaitGraph, point: WaitPoint, lasted: float) -> Finding:
 
 
 def _link_notes(graph: WaitGraph, hosts: set[str]) -> Iterator[str]:
-    read = [node for node in graph.snapshot.nodes if node.host in hosts and node.link_faults is not None]
+    nodes = (graph.nodes[host] for host in sorted(hosts) if host in graph.nodes)
+    read = [node for node in nodes if node.link_faults is not None]
     faulty = [node for node in read if node.link_faults]
     for node in faulty[:_MOST_LINK_NOTES]:
         yield f"On {node.host}, {'; '.join(node.link_faults or ())}."

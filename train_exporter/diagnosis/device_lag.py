@@ -9,6 +9,7 @@ differ, so a stage with no replica in sight is compared with its own past.
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import starmap
 from statistics import fmean, median_high, median_low
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ def _stage(rank: Rank) -> Hashable:
     apart = (
         group.members
         for group in rank.groups
-        if group.entered and not any(peer in range(*run) for run in group.members for peer in neighbours)
+        if group.entered and not any(peer in run for run in starmap(range, group.members) for peer in neighbours)
     )
     widest = max(apart, key=lambda members: sum(len(range(*run)) for run in members), default=None)
     return frozenset(peer - rank.rank for peer in neighbours), widest or rank.rank

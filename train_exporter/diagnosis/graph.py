@@ -29,6 +29,7 @@ class WaitGraph:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.ranks = {rank.rank: rank for rank in snapshot.ranks}
+        self.nodes = {node.host: node for node in snapshot.nodes}
         self.positions = positions = Positions(self.ranks)
         self.waits: dict[int, Wait] = {}
         self.unsure: set[int] = set()  # the ranks with no known wait that may be waiting all the same
@@ -49,6 +50,8 @@ class WaitGraph:
                 self.unsure.add(rank.rank)
         self.points = list(points.values())
         self._connect()
+        joining = (point for point in self.points if point.wait.op == "init_process_group")
+        self.awaited_at_init = {rank for point in joining for rank in point.awaited}
         self.awaited = {rank for point in self.points for rank in point.awaited}
 
     def _connect(self) -> None:

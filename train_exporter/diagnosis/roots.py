@@ -27,14 +27,12 @@ def _waiting_for_nobody(graph: WaitGraph) -> list[Rank]:
 
 
 def _gravest_cause(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True) -> Cause:
-    expected = {rank for point in graph.points if point.wait.op == "init_process_group" for rank in point.awaited}
-
     def cause(rank: Rank) -> Cause:
         if rank.gpu_failed or rank.rank in graph.stuck_devices:
             return "gpu"
         if rank.suspended or (stalled and rank.frozen):
             return "frozen"
-        if rank.rank in expected:
+        if rank.rank in graph.awaited_at_init:
             return "rendezvous"
         phase = rank.phase
         if not stalled and rank.recent_intervals:  # A rank that moves is in another phase at each look.

@@ -78,7 +78,7 @@ def slow_job(snapshot: Snapshot) -> Finding | None:
         cause = "cpu_affinity"
     elif input_bound:
         cause = "dataloader"
-    places = {rank.rank: where_time_goes(rank, peers, input_bound) for rank in culprits}
+    places = where_time_goes(culprits, peers, input_bound)
     notes = list(_reasons(worst, nodes.get(worst.host), cause))
     lag = lags.get(worst.rank)
     slow_work = lag if lag and lag.is_slower_by(_NOTABLE_DEVICE_RATIO) else None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
@@ -76,13 +76,17 @@ def where_stopped(rank: Rank) -> Frame | None:
     return in_worker or user_frame(thread.frames if thread else ())
 
 
-def where_time_goes(rank: Rank, peers: Sequence[Rank], in_workers: bool) -> Frame | None:
-    """The line at which the rank, or its workers, spend the most time that its peers do not."""
+def where_time_goes(ranks: Sequence[Rank], peers: Sequence[Rank], in_workers: bool) -> dict[int, Frame | None]:
+    """By rank, the line at which it or its workers spend the most time that its peers do not."""
+    usual = _shares([peer.process for peer in peers if peer.process])
+    return {rank.rank: _costliest_line(rank, usual, in_workers) for rank in ranks}
+
+
+def _costliest_line(rank: Rank, usual: Mapping[Frame, float], in_workers: bool) -> Frame | None:
     own = _shares(rank.workers, in_workers=True) if in_workers else {}
     if not own:
         own = _shares([rank.process] if rank.process else [])
-        for frame, share in _shares([peer.process for peer in peers if peer.process]).items():
-            own[frame] = max(own.get(frame, 0.0) - share, 0.0)
+        own = {frame: max(share - usual.get(frame, 0.0), 0.0) for frame, share in own.items()}
     by_function: dict[tuple[str, str], float] = defaultdict(float)
     for frame, share in own.items():
         by_function[frame.function, frame.file] += share

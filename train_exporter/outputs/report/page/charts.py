@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from statistics import median
 
 from train_exporter.model.snapshot import Rank, Snapshot
@@ -60,18 +60,21 @@ def _bands(ranks: Sequence[Rank], culprits: set[int]) -> list[list[Rank]]:
 
 def _shares(ranks: Sequence[Rank], span: float) -> dict[str, list[float]]:
     """For each phase, its share of the ranks' time in each column."""
-    shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * _COLUMNS)
+    # Each column's difference from the one before, so that a long interval costs no more than a short one.
+    changes: dict[str, list[float]] = defaultdict(lambda: [0.0] * (_COLUMNS + 2))
     for rank in ranks:
         for interval in rank.timeline:
             total = sum(interval.phase_seconds.values())
             end = min((1 - interval.age_seconds / span) * _COLUMNS, _COLUMNS)
             start = max(end - interval.seconds / span * _COLUMNS, 0)
             for phase, seconds in interval.phase_seconds.items():
-                if 0 < seconds <= total:
-                    columns, share = shares[phase if phase in _PHASES else "declared"], seconds / total / len(ranks)
-                    for column in range(int(start), math.ceil(end)):
-                        columns[column] += share * (min(end, column + 1) - max(start, column))
-    return shares
+                if 0 < seconds <= total and start < end:
+                    columns, share = changes[phase if phase in _PHASES else "declared"], seconds / total / len(ranks)
+                    for edge, change in ((start, share), (end, -share)):
+                        columns[int(edge)] += change * (1 - edge % 1)
+                        columns[int(edge) + 1] += change * (edge % 1)
+    # Rounding keeps a column in which nothing is known at exactly 0.
+    return {phase: [round(share, 9) for share in accumulate(each[:_COLUMNS])] for phase, each in changes.items()}
 
 
 def _strip(shares: dict[str, list[float]], label: str) -> Markup:

@@ -14,6 +14,7 @@ from train_exporter.outputs.report.page.charts import charts
 from train_exporter.outputs.report.page.markup import Markup, joined, note, section, tag
 from train_exporter.outputs.report.stacks import is_library, merged_stacks, missing_stacks, short_path
 from train_exporter.outputs.report.table import MEANINGS, NUMERIC, rank_table
+from train_exporter.outputs.size_limits import shortened
 from train_exporter.version import __version__
 
 _STYLE = files("train_exporter.outputs.report.page").joinpath("style.css").read_text("utf-8")
@@ -38,6 +39,8 @@ _FIRST_ROWS = 12
 _FIRST_STACKS = 4
 _MOST_STACKS = 60
 _MOST_FRAMES = 80
+_LONGEST_PATH = 500
+_MOST_LINES = 1024  # of one list; an incident file holds no more ranks than this
 
 
 def status_page(snapshot: Snapshot, verdict: Verdict, withheld: str | None = None) -> bytes:
@@ -77,7 +80,7 @@ def _main(snapshot: Snapshot, verdict: Verdict, when: str, withheld: str | None,
         tag(
             "section",
             tag("h1", verdict.headline or verdict.summary or words),
-            *(tag("p", detail) for detail in verdict.details),
+            *(tag("p", detail) for detail in verdict.details[:_MOST_LINES]),
             tag("p", tag("strong", "Next: "), verdict.advice, class_="advice") if verdict.advice else "",
             id="verdict",
             class_=tone,
@@ -108,7 +111,9 @@ def _ranks(ranks: Sequence[Rank], verdict: Verdict) -> Markup:
     head = tag("tr", *(tag("th", text, class_=kinds.get(text), title=MEANINGS.get(text)) for text in headings))
     rows = []
     for rank, row in zip(ranks, cells, strict=True):
-        tags = (tag("td", text, class_=kinds.get(heading)) for heading, text in zip(headings, row, strict=True))
+        tags = (
+            tag("td", shortened(text), class_=kinds.get(heading)) for heading, text in zip(headings, row, strict=True)
+        )
         rows.append(tag("tr", *tags, class_="culprit" if rank.rank in culprits else None))
 
     def table(body: Sequence[Markup]) -> Markup:
@@ -122,7 +127,7 @@ def _ranks(ranks: Sequence[Rank], verdict: Verdict) -> Markup:
 def _frames(frames: Sequence[Frame]) -> Markup:
     items = []
     for frame in frames[:_MOST_FRAMES]:
-        text = joined(tag("b", frame.function), f" {short_path(frame)}:{frame.line}")
+        text = joined(tag("b", shortened(frame.function)), f" {short_path(frame)[-_LONGEST_PATH:]}:{frame.line}")
         items.append(tag("li", text, class_=None if is_library(frame) else "own"))
     if len(frames) > _MOST_FRAMES:
         items.append(tag("li", f"and {len(frames) - _MOST_FRAMES} outer frames"))
@@ -173,5 +178,7 @@ def _profiles(ranks: Sequence[Rank]) -> Markup:
 def _listing(title: str, lines: Sequence[str]) -> Markup:
     if not lines:
         return Markup()
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[:_MOST_LINES], f"{len(lines) - _MOST_LINES} more are only in the JSON."]
     first, rest = (tag("ul", *(tag("li", line) for line in part), class_="facts") for part in (lines[:8], lines[8:]))
     return section(title, first, _folded(title, f"{len(lines) - 8} more", rest) if lines[8:] else "")

@@ -4,6 +4,8 @@ from html import escape
 
 from train_exporter.system.terminal import printable
 
+_LONGEST_TEXT = 4000  # escaping can make a text six times as long
+
 
 class Markup(str):
     """HTML that is already escaped."""
@@ -12,7 +14,7 @@ class Markup(str):
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     """`class_` is `class`, and `aria_label` is `aria-label`. An attribute of None or False is left out."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_escaped(str(value))}"'
         for key, value in attributes.items()
         if value is not None and value is not False
     )
@@ -20,7 +22,11 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
 
 
 def joined(*children: str) -> Markup:
-    return Markup("".join(child if isinstance(child, Markup) else escape(printable(child)) for child in children))
+    return Markup("".join(child if isinstance(child, Markup) else _escaped(child) for child in children))
+
+
+def _escaped(text: str) -> str:
+    return escape(printable(text[:_LONGEST_TEXT])) + "..." * (len(text) > _LONGEST_TEXT)
 
 
 def section(title: str, *children: str, id: str | None = None) -> Markup:
