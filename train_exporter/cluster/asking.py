@@ -9,13 +9,14 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import NamedTuple
 
 from train_exporter.cluster.targets import Target
 from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.decoding import FormatError, decode, parse_document
 from train_exporter.outputs.http.access import SecurityError, check_pem, read_token
 from train_exporter.outputs.http.messages import HTTPS_ONLY
@@ -50,6 +51,7 @@ class Answer:
     withheld: bool = False  # the node left out stacks and exception text
     problem: str = ""
     silent: bool = False  # the node did not answer at all, which suggests that it is down; a refusal does not
+    verdict: Verdict = field(default_factory=Verdict)  # the watcher's own, which remembers how the trouble began
 
 
 class _Body(NamedTuple):
@@ -205,13 +207,20 @@ def _decoded(target: Target, result: _Body | Answer | None, room: SharedRoom) ->
         _book(room, len(snapshot.ranks) / MOST_LISTED_RANKS, size)
         if group_members(snapshot) > MOST_MEMBERS:
             raise _Refused(f"its {TOO_MANY_MEMBERS}")
-        return Answer(target, snapshot, bool(document.get("withheld")))
+        return Answer(target, snapshot, bool(document.get("withheld")), verdict=_own_verdict(document.get("verdict")))
     except _Refused as error:
         return Answer(target, problem=str(error))
     except zlib.error:
         return Answer(target, problem=_NOT_HTTP)
     except FormatError as error:
         return Answer(target, problem=f"its answer is not a snapshot: {error}")
+
+
+def _own_verdict(stored: object) -> Verdict:
+    try:
+        return decode(Verdict, stored, "verdict")
+    except FormatError:  # a later release may know causes that we do not, and its snapshot is still of use
+        return Verdict()
 
 
 def _book(room: SharedRoom, size: float, before: float = 0.0, excess: str = _TOO_LARGE) -> None:

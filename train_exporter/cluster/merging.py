@@ -6,7 +6,7 @@ from typing import Literal
 
 from train_exporter.cluster.asking import TOO_MANY_MEMBERS, Answer
 from train_exporter.cluster.prometheus import Instance
-from train_exporter.diagnosis.judge import diagnose
+from train_exporter.diagnosis.judge import diagnose, reconcile
 from train_exporter.model.errors import CommandError
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
@@ -74,7 +74,10 @@ def judge_answers(job: str, answers: Sequence[Answer], instances: Sequence[Insta
         for answer in relevant
         if missing and answer.snapshot and answer.snapshot.job != job and not answer.target.discovered
     ]
-    return JobStatus(snapshot, diagnose(snapshot), tuple(unanswered), any(answer.withheld for answer in ours))
+    merged = {id(rank) for rank in snapshot.ranks}  # a watcher of an earlier attempt has none of these
+    current = [each for each in ours if each.snapshot and any(id(rank) in merged for rank in each.snapshot.ranks)]
+    verdict = reconcile(diagnose(snapshot), [each.verdict for each in current])
+    return JobStatus(snapshot, verdict, tuple(unanswered), any(answer.withheld for answer in ours))
 
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:

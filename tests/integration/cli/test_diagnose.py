@@ -171,6 +171,20 @@ def test_a_stranger_gets_the_same_culprit_and_is_told_what_is_withheld(nodes, as
     assert "are withheld" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("stranger", [False, True])
+def test_the_culprit_of_a_stall_is_still_named_once_its_victims_have_died(nodes, ask, monkeypatch, stranger):
+    if stranger:
+        monkeypatch.setattr("train_exporter.outputs.http.endpoint.from_own_user", lambda _: set())
+    torn_down = samples.snapshot(samples.ended(rank, "cancelled" if rank.rank else "failed") for rank in STALLED.ranks)
+    held = replace(diagnose(STALLED), kind="dead", held=True)
+    status, found = ask(*nodes((torn_down, held)))
+    assert (status, found["cause"], found["culprits"]) == (1, "dataloader", [1])
+    restarted = replace(
+        HEALTHY, attempt=1, ranks=tuple(replace(r, phase_seconds={"startup": 5}) for r in HEALTHY.ranks)
+    )
+    assert ask(*nodes((torn_down, held), share(restarted, slice(16))))[0] == 0
+
+
 def test_the_token_goes_only_to_a_named_host_that_asks_for_it(tmp_path):
     client = Client(evidence.security_files(tmp_path)[0]["token_file"], None)
 
