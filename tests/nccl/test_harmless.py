@@ -165,8 +165,9 @@ def test_torchs_record_of_who_called_a_collective_does_not_begin_with_us(launch)
         for _ in range(3):
             dist.all_reduce(step())
         native = torch._C._distributed_c10d
-        dumps = [native._dump_nccl_trace(), native._dump_fr_trace()]
-        entries = [entry for dump in dumps for entry in pickle.loads(dump).get("entries", ())]
+        is_new_backend = dist.group.WORLD._get_backend(torch.device("cuda")).name() == "nccl2"
+        dump = native._dump_fr_trace(backend="nccl2") if is_new_backend else native._dump_nccl_trace()
+        entries = pickle.loads(dump)["entries"]
         files = [entry["frames"][0]["filename"] for entry in entries if entry.get("frames")]
         report("innermost", [hasattr(dist.ProcessGroup, "register_pre_hook"), files], 0)
         dist.destroy_process_group()

@@ -1,6 +1,5 @@
 """Asks many nodes for their snapshots at once, with one deadline."""
 
-import ctypes
 import queue
 import resource
 import ssl
@@ -30,11 +29,11 @@ from train_exporter.outputs.size_limits import (
     group_members,
     json_size,
 )
+from train_exporter.system.threads import share_one_heap
 from train_exporter.system.urls import network_problem
 
 _MOST_THREADS = 2048
 _STACK_BYTES = 256 << 10
-_M_ARENA_MAX = -8  # from glibc's malloc.h
 _NOT_HTTP = "its answer was cut short, or was not HTTP"
 _TOO_LARGE = f"its answer is larger than {MOST_BYTES >> 20} MiB, which is the limit"
 _NO_ROOM = (
@@ -172,8 +171,7 @@ class Client:
 @contextmanager
 def _small_threads() -> Iterator[None]:
     """By default each thread reserves 8 MB of stack and a 64 MB heap, which soon reaches a `ulimit -v`."""
-    with suppress(AttributeError):  # only glibc has such heaps
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    share_one_heap()
     usual = threading.stack_size(_STACK_BYTES)
     try:
         yield

@@ -35,6 +35,7 @@ class Recorder:
         self.manual_steps = self.manual_samples = self.manual_input = False  # the script reports these itself
         self.failure_id, self.failure_at = 0, 0.0  # the exception on the board, and when it was first seen
         self.rendezvous_calls, self.in_rendezvous = 0, False  # calls that make a process group
+        self.worlds_left = 0  # how often the default process group has been destroyed
         self.parts: dict[type, Any] = {}  # the probes' own state for this rank, by its class
 
         # Probes add their callbacks here. A float argument is the time. The first five must not raise.

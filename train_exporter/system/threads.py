@@ -1,11 +1,23 @@
 """Threads that a script does not come across. Scripts join all of `threading.enumerate()`, and ours never end."""
 
 import _thread
+import ctypes
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 _STACK_BYTES = 2 << 20  # the usual 8 MB would count against `ulimit -v`
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}  # these must never be blocked
+
+
+def share_one_heap() -> None:
+    """glibc reserves 64 MB of address space for each thread's own heap, which counts against `ulimit -v`.
+
+    This setting is for the whole process and cannot be undone, so it is never for a rank.
+    """
+    with suppress(AttributeError):  # musl has neither those heaps nor this call
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class UnlistedThread:

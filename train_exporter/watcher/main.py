@@ -1,6 +1,5 @@
 """The watcher as a process of its own."""
 
-import ctypes
 import os
 import resource
 import signal
@@ -8,8 +7,8 @@ import socket
 from contextlib import suppress
 
 from train_exporter.system import sockets
+from train_exporter.system.threads import share_one_heap
 
-_M_ARENA_MAX = -8
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}  # ignoring a real one is undefined
 
 
@@ -41,9 +40,7 @@ def _outlive_warnings() -> None:
 
 def _fit_the_jobs_limits() -> None:
     """We inherit limits that were chosen for one rank."""
-    # glibc reserves 64 MB of address space for each thread's own heap, which counts against `ulimit -v`.
-    with suppress(AttributeError):  # musl has neither those heaps nor this call
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    share_one_heap()
     with suppress(OSError, ValueError):  # each rank takes three descriptors, and each HTTP caller one
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -71,3 +71,16 @@ def test_checkpoints_compiling_and_the_users_phases_get_their_time(cases_job):
 def test_no_probe_but_the_one_that_was_misused_failed(cases_job):
     after = cases_job.report("manual_steps")["after"]
     assert [key for key in after if "probe_errors" in key] == ["train_exporter_probe_errors_total:steps"]
+
+
+def test_each_trial_of_a_sweep_counts_though_the_earlier_optimizers_are_kept(launch):
+    source = """
+        trials = []
+        for _ in range(3):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            trials.append(step := trainer())
+            for _ in range(5):
+                step()
+            dist.destroy_process_group()
+    """
+    assert launch(source, ranks=0).finish().value("train_steps_total") == 15

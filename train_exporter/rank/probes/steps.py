@@ -26,7 +26,7 @@ class _StepCounter:
         self._context = context
         self._recorder: Recorder | None = None
         self._leader: Any = lambda: None
-        self._leader_parameter = 0
+        self._leader_parameter = self._leader_world = 0
         self._missed: list[float] = []  # when others stepped, since the leader last did
         self._missed_work = 0.0  # `worked_at` for the last of those, so that calls of one step count once
         self.call_began = 0.0  # known only when tracing
@@ -59,8 +59,10 @@ class _StepCounter:
 
     def _takes_over(self, recorder: Recorder, optimizer: Any, now: float) -> bool:
         parameter = _first_parameter(optimizer)
-        # A new optimizer for the same parameters starts a new stage, even if the old one is still referenced.
-        if self._leader() is not None and recorder is self._recorder and id(parameter) != self._leader_parameter:
+        # A new optimizer for the same parameters starts a new stage, even if the old one is still referenced. So does
+        # one that follows the end of the process group, as in a sweep.
+        same_stage = id(parameter) != self._leader_parameter and recorder.worlds_left == self._leader_world
+        if self._leader() is not None and recorder is self._recorder and same_stage:
             if recorder.worked_at != self._missed_work:
                 self._missed_work = recorder.worked_at
                 self._missed.append(now)
@@ -71,6 +73,7 @@ class _StepCounter:
                 recorder.slots[STEPS] += 1
                 recorder.step_began = stepped_at
         self._recorder, self._leader, self._leader_parameter = recorder, weakref.ref(optimizer), id(parameter)
+        self._leader_world = recorder.worlds_left
         with self._context.guard("device"):
             device.follow_gpu_in_use(self._context, recorder, parameter)
         return True

@@ -214,4 +214,5 @@ def _leave_world(recorder: Recorder, error: BaseException | None) -> None:
     else:
         recorder.slots[layout.PROGRESS_AT] = monotonic()
     recorder.slots[layout.LEFT_GROUP_AT] = now = monotonic()
+    recorder.worlds_left += 1
     recorder.set_stage(FINISHING, now)
