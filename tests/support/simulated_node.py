@@ -86,7 +86,9 @@ class SimulatedNode:
         self.now, self.stacks, self.spy_works, self._folder = 1000.0, {}, True, folder
         self.log = []
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: 1.8e9 + self.now)
-        absent = SimpleNamespace(open=lambda *_: False, requests=None, start=lambda: None, stop=lambda: None)
+        absent = SimpleNamespace(
+            host="", number=None, open=lambda *_: False, requests=None, start=lambda: None, stop=lambda: None
+        )
         for owner, name, value in (
             (session, "time", clock),
             (session, "Port", lambda *_: absent),
