@@ -81,6 +81,15 @@ groups:
             )
             and on (namespace, train_job) train_job:world_size:last)
 
+      # The error that every rank raised, kept until one of the job's watchers answers without it.
+      - record: train_job:shared_error:info
+        expr: |
+          group by (namespace, train_job, error, where) (train_shared_error_info)
+          or
+          (train_job:shared_error:info
+            unless on (namespace, train_job) train_watcher_world_size
+            and on (namespace, train_job) train_job:world_size:last)
+
       - record: train_watcher:seen:timestamp
         expr: max by (namespace, train_job, instance, host, ranks) (timestamp(train_watcher_world_size))
 
@@ -141,9 +150,11 @@ groups:
               rank {{ .Labels.rank }} on {{ .Labels.host }}: {{ .Labels.cause }}{{ with .Labels.where }} in {{ . }}{{ end -}}
             {{ end }}{{ else }}{{ range $i, $_ := $last }}{{ if lt $i 3 }}{{ if $i }}; {{ end -}}
               rank{{ if match "[-,]" .Labels.ranks }}s{{ end }} {{ .Labels.ranks }} on {{ .Labels.host }}: silent
-            {{- end }}{{ else -}}
+            {{- end }}{{ else }}{{ with printf "train_shared_error_info{%s}" $job | query -}}
+              every rank: {{ first . | label "error" }} in {{ first . | label "where" -}}
+            {{ else -}}
               no culprit known{{ with printf "train_incident_seconds{%s}" $job | query }}: {{ first . | label "cause" }}{{ end -}}
-            {{ end }}{{ end }}. Job {{ $labels.train_job }} is stalled.
+            {{ end }}{{ end }}{{ end }}. Job {{ $labels.train_job }} is stalled.
             {{- with printf "count(%s) > %d or count(%s) > 3" $blamed (len $first) $blamed | query }} Ranks blamed: {{ first . | value }}.{{ end }}
             {{- if not $first }}
               {{- with printf "train_job:unseen_ranks:sum{%s}" $job | query }} Ranks not seen: {{ first . | value }}.{{ end }}
@@ -190,10 +201,13 @@ groups:
           description: |-
             {{ $job := printf "namespace=%q,train_job=%q" $labels.namespace $labels.train_job -}}
             {{ $blamed := printf "train_rank:blamed:timestamp{%s}" $job -}}
-            {{ if $value }}{{ $blamed = printf "last_over_time(%s[30m])" $blamed }}{{ end -}}
+            {{ $shared := printf "train_job:shared_error:info{%s}" $job -}}
+            {{ if $value }}{{ $blamed = printf "last_over_time(%s[30m])" $blamed }}{{ $shared = printf "last_over_time(%s[30m])" $shared }}{{ end -}}
             {{ with printf "%s == scalar(min(%s))" $blamed $blamed | query | sortByLabel "rank" }}{{ with first . -}}
               rank {{ .Labels.rank }} on {{ .Labels.host }}: {{ .Labels.cause }}{{ with .Labels.where }} in {{ . }}{{ end -}}
-            {{ end }}{{ else }}no culprit known{{ end }}. Job {{ $labels.train_job }}
+            {{ end }}{{ else }}{{ with query $shared -}}
+              every rank: {{ first . | label "error" }} in {{ first . | label "where" -}}
+            {{ else }}no culprit known{{ end }}{{ end }}. Job {{ $labels.train_job }}
             {{- if $value }} keeps crashing: it was restarted {{ $value }} times lately.
             {{- else }} has no live rank, and neither finished nor was cancelled.{{ end }}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from train_exporter.diagnosis.where import where_stopped
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import place
 from train_exporter.outputs.metrics.model import Metric, Rows, View, watcher_rows
@@ -35,8 +36,23 @@ def culprit(view: View) -> Rows:
             yield (suspect.rank, suspect.host, verdict.kind, verdict.cause, suspect.where and place(suspect.where)), 1
 
 
+@watcher_rows(
+    "train_shared_error_info",
+    "gauge",
+    "1 if every rank of the job raised the same type of error at the same line, so that none is to blame.",
+    "error",
+    "where",
+)
+def shared_error(view: View) -> Rows:
+    first = min(view.verdict.raised_by, default=None)
+    for rank in () if view.verdict.suspects else view.snapshot.ranks:
+        if rank.rank == first and rank.failure is not None and (where := where_stopped(rank)):
+            yield (rank.failure.type, place(where)), 1
+
+
 METRICS = (
     culprit,
+    shared_error,
     _of_incident(
         "train_incident_seconds",
         "How long the incident has lasted, since the limit ran out or the rank ended.",

@@ -19,7 +19,8 @@ def world_size(view: View) -> Rows:
     "train_watcher_ranks",
     "gauge",
     "Ranks served here, by status. Alive: moving, overdue (past the stall limit) or stalled (past page_after too). "
-    "Ended: finished, cancelled, failed or victim (of another rank's failure).",
+    "Ended: finished, cancelled, failed or victim (of another rank's failure). A rank whose script has ended of an "
+    "exception counts as ended even before it exits, unless it is past its stall limit.",
     "status",
 )
 def ranks(view: View) -> Rows:
