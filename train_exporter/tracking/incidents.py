@@ -14,6 +14,7 @@ from train_exporter.tracking.best_known import best_known, is_ending, rank_pairs
 # When a verdict of another level comes, the open incident ends: superseded by a higher one, or else resumed.
 _LEVELS = {"healthy": 0, "slow": 1, "near_timeout": 2, "stall": 3, "dead": 3}
 _SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
+_TIMEOUT_SLACK_SECONDS = 1.0  # a wait shows on the board a moment after its timeout has begun to run
 
 
 class Tracker:
@@ -95,4 +96,17 @@ def _dies_of(known: Incident, look: Incident) -> bool:
         return is_ending(known, look)
     pairs = rank_pairs(known.snapshot, look.snapshot)
     stopped = any(is_victim(rank) or rank.told_to_stop > earlier.told_to_stop for earlier, rank in pairs)
+    stopped = stopped or _has_timed_out(known, look)
     return stopped and not (look.verdict.cause == "dead" and look.verdict.culprits == known.verdict.culprits)
+
+
+def _has_timed_out(known: Incident, look: Incident) -> bool:
+    """Whether a rank has raised as its wait ran out. Backends and stores word that error in many ways."""
+    elapsed = look.snapshot.taken_at - known.snapshot.taken_at
+    raised_after = {rank.rank: elapsed - rank.failure.age_seconds for rank in look.snapshot.ranks if rank.failure}
+    return any(
+        each.waited_seconds + raised_after[number] > each.timeout_seconds - _TIMEOUT_SLACK_SECONDS
+        for each in known.verdict.waiters
+        for number in each.ranks
+        if each.timeout_seconds and number in raised_after
+    )

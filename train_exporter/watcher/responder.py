@@ -57,8 +57,7 @@ class Responder:
             return
         self._save(incident, now)
         self._print(incident)
-        if self._notifier is not None:
-            self._notifier.update(replace(incident, verdict=self.tracker.verdict))
+        self._notify(incident, snapshot, self.tracker.verdict)
         self._maybe_abort(self.tracker.verdict, snapshot, now)
 
     def restarted(self, snapshot: Snapshot, now: float) -> None:
@@ -68,14 +67,19 @@ class Responder:
     def job_over(self, snapshot: Snapshot, now: float) -> None:
         """The last verdict is still served. A crash is notified at once, since nothing is left that could recover."""
         incident, self._over = self.tracker.open, True
-        if incident is not None and self._notifier is not None and self.tracker.verdict.kind == "dead":
-            self._notifier.update(replace(incident, verdict=replace(self.tracker.verdict, page_after_seconds=0.0)))
+        if incident is not None and self.tracker.verdict.kind == "dead":
+            self._notify(incident, snapshot, replace(self.tracker.verdict, page_after_seconds=0.0))
         self._end(self.tracker.close(snapshot, "ended"), now)
 
     def flush(self, seconds: float) -> None:
         self._store.flush(seconds)
         if self._notifier is not None:
             self._notifier.flush(seconds)
+
+    def _notify(self, incident: Incident, snapshot: Snapshot, verdict: Verdict) -> None:
+        """Whether to page or to warn depends on who is alive now, and the saved snapshot may be an earlier one."""
+        if self._notifier is not None:
+            self._notifier.update(replace(incident, snapshot=snapshot, verdict=verdict))
 
     def _save(self, incident: Incident, now: float) -> None:
         """Rewrites the file if it would say something new, and now and then to bring its times up to date."""

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from train_exporter.diagnosis.redaction import redacted
 from train_exporter.diagnosis.status import rank_statuses
 from train_exporter.model.snapshot import Frame
 from train_exporter.model.verdict import Suspect, Verdict
+from train_exporter.outputs.incidents.notify import alert_name
 from train_exporter.outputs.report.text import report_text
 from train_exporter.watcher.job import stray_signals
 from train_exporter.watcher.job.stray_signals import _is_unsignalled
@@ -267,3 +269,38 @@ def test_of_a_stall_on_one_node_and_a_death_on_another_the_earlier_is_named(dead
     stall = Verdict("stall", "user_code", (Suspect(1),), lasted_seconds=30.0)
     death = Verdict("dead", "dead", (Suspect(9),), lasted_seconds=dead_for)
     assert reconcile(death, [stall, death]).culprits == (culprit,)
+
+
+def test_a_crash_is_notified_as_a_warning_though_the_saved_snapshot_still_has_live_ranks(node):
+    alerts = []
+
+    def update(incident):
+        if incident.verdict.page_due:
+            alerts.append(alert_name(incident))
+
+    node.session.responder._notifier = SimpleNamespace(update=update, flush=lambda seconds: True)
+    node.ranks[1].exit(-signal.SIGKILL)
+    node.tick(0.3)
+    node.terminate_all()
+    (incident,) = node.finish()
+    assert any(rank.live for rank in incident.snapshot.ranks)
+    assert alerts == ["TrainingJobDown"]
+
+
+@pytest.mark.parametrize(("raises_after", "culprits"), [(6, [(1,)]), (4, [(1,), (0,)])])
+def test_a_rank_that_raises_as_its_wait_runs_out_is_not_blamed_whatever_the_error_says(
+    monkeypatch, tmp_path, raises_after, culprits
+):
+    node = SimulatedNode(monkeypatch, tmp_path, 2)
+    joining = {"number": 2, "call": "init_process_group", "address": "", "at": node.now, "timeout": 6}
+    node.ranks[0].board.write(layout.RENDEZVOUS, joining)
+    node.ranks[1].slots[layout.LEFT_GROUP_AT] = node.now
+    for _ in range(4 * raises_after):
+        node.tick(0.25)
+    node.ranks[0].board.write(layout.RENDEZVOUS, {"number": 2})
+    node.ranks[0].fail(RuntimeError("the store gave up"))
+    node.tick(0.4)
+    node.tick(0.4)
+    node.ranks[0].exit(1)
+    node.terminate_all()
+    assert [story[2] for story in stories(node)] == culprits
