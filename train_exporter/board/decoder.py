@@ -124,7 +124,7 @@ class Decoder:
             return None
         # The script may have been handling the exception when it left the group or called sys.exit. Such a one counts
         # only if the process ends badly or, while it lives, if a peer caused it or that sys.exit has ended the script.
-        stands = failure["from_peer"] or (failure["exiting"] and self._board.returned_at)
+        stands = failure["from_peer"] or self._board.script_failed
         if failure["caught"] and not (stands if live else status != 0):
             return None
         frames = as_frames(failure["frames"])

@@ -75,6 +75,12 @@ class BoardReader:
         return bool((self.read(layout.FAILURE) or {}).get("interrupted"))
 
     @property
+    def script_failed(self) -> bool:
+        """Whether its script has ended, and of an exception that it did not survive."""
+        failure = self.read(layout.FAILURE)
+        return bool(failure and self.returned_at and (failure["exiting"] or not failure["caught"]))
+
+    @property
     def has_lost_peer(self) -> bool:
         """Whether a failed collective has ended its training."""
         failure = self.read(layout.FAILURE)

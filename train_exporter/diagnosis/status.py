@@ -30,8 +30,10 @@ def rank_statuses(snapshot: Snapshot, verdict: Verdict) -> list[str]:
     def status(rank: Rank) -> str:
         if rank.state == "finished":
             return "finished"
-        # A rank that has raised and does not exit counts as alive again once it is overdue, so that it pages.
-        if rank.live and rank.state != "cancelled" and (rank.state != "failed" or rank.overdue):
+        # The alert rules remember every end, so a rank that has raised counts as alive while its script may yet go on.
+        # If it then hangs on its way out, it counts as alive again once it is overdue, so that it pages.
+        is_exiting = rank.state == "failed" and rank.returned and not rank.overdue
+        if rank.live and rank.state != "cancelled" and not is_exiting:
             if is_stalled(rank, snapshot, verdict):
                 return "stalled"
             return "overdue" if rank.overdue else "moving"

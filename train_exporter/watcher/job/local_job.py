@@ -22,7 +22,7 @@ from train_exporter.watcher.job.gaps import GapFinder
 from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.job.roster import Roster
 from train_exporter.watcher.job.states import state_of
-from train_exporter.watcher.job.stray_signals import unsignalled, was_signalled_alone
+from train_exporter.watcher.job.stray_signals import ended_of_own_error, unsignalled, was_signalled_alone
 
 _CHECKPOINT_BYTES_PER_SECOND = 16384  # counts as progress, being well above what logging a retry writes
 _THOROUGH_SECONDS = 2.0  # how often the node and the loader workers are read while all is well
@@ -169,11 +169,12 @@ class LocalJob:
     def _rank(self, number: int, member: Member, now: float, usual_limit: float) -> Rank:
         board, members = member.board, list(self.roster.ranks.values())
         rank = member.decoder.rank(now, member.progress_at, member.ended_at, member.status)
-        alone = was_signalled_alone(member, members)
-        state = state_of(member, rank, members, self._cancelled_at, alone, now)
+        alone, cancelled_at = was_signalled_alone(member, members), member.unless_outlived(self._cancelled_at)
+        state = state_of(member, rank, members, cancelled_at, alone, now)
         ended = None
         if member.ended_at is not None:
-            ended = Exit(now - member.ended_at, member.status, member.oom_killed, alone and state == "failed")
+            of_signal = alone and state == "failed" and not ended_of_own_error(member, rank.failure)
+            ended = Exit(now - member.ended_at, member.status, member.oom_killed, of_signal)
         gets_grace = (state != "running" and rank.failure is None) or board.compiling or self._paused
         limit = board.declared_limit or (max(self._settings.grace, usual_limit) if gets_grace else usual_limit)
         local_rank = rank.local_rank
@@ -189,7 +190,7 @@ class LocalJob:
             state=state,
             local_rank=local_rank,
             limit_seconds=limit,
-            told_to_stop=bool(self._cancelled_at or board.signalled_at or board.interrupted),
+            told_to_stop=bool(cancelled_at or member.signalled_at or board.interrupted),
             device_stuck=member.live and member.decoder.device.is_stuck(min(rank.progress_age_seconds, limit), now),
             exit=ended,
             process=self._process(member.pid, "running") if member.live else Process(member.pid),

@@ -11,6 +11,7 @@ from train_exporter.system import procfs, sockets
 from train_exporter.watcher.job.history import History
 
 _STEPS_AHEAD = 3  # how many steps the CPU may still take after its GPU has stopped
+_OUTLIVED_SECONDS = 120.0  # a signal after which training goes on for this long was no request to stop
 
 
 class Member:
@@ -34,6 +35,14 @@ class Member:
     @property
     def progress_at(self) -> float:
         return max(self.board.progress_at, self._seen_progress_at, self.decoder.device.moved_at)
+
+    @property
+    def signalled_at(self) -> float:
+        """When it handled a signal to stop. 0 if it has not, or has long trained on since."""
+        return self.unless_outlived(self.board.signalled_at)
+
+    def unless_outlived(self, told_at: float | None) -> float:
+        return told_at if told_at and self.board.step_at < told_at + _OUTLIVED_SECONDS else 0.0
 
     def note_progress(self, now: float) -> None:
         """Counts progress that only the watcher can see, such as the bytes of a checkpoint."""

@@ -8,7 +8,6 @@ from train_exporter.model.snapshot import Rank, State
 from train_exporter.watcher.job.member import Member
 
 _TOGETHER_SECONDS = 1.0  # signals or exits that are this close count as simultaneous
-_OUTLIVED_SECONDS = 120.0  # a signal after which training goes on for this long was no cancellation
 _RECENT_SECONDS = 5.0  # a rank whose last progress is older than this when it is signalled is stuck, not finishing
 
 
@@ -16,11 +15,11 @@ def state_of(
     member: Member, rank: Rank, ranks: Collection[Member], cancelled_at: float | None, signalled_alone: bool, now: float
 ) -> State:
     """`cancelled_at` is when the job as a whole was told to stop, if we know that it was."""
-    signals = (member.board.signalled_at, cancelled_at and cancelled_at - _TOGETHER_SECONDS)
-    told_at = min((at for at in signals if at and member.board.step_at < at + _OUTLIVED_SECONDS), default=None)
+    signals = (member.signalled_at, cancelled_at and cancelled_at - _TOGETHER_SECONDS)
+    told_at = min(filter(None, signals), default=None)
     if member.ended_at is None:
-        # A script may catch a peer's failure and go on, so that error counts only once the script has ended.
-        if rank.failure and (rank.returned or not rank.failure.from_peer):
+        # A script may catch a peer's failure and go on, so that error counts only once it has ended the script.
+        if rank.failure and (member.board.script_failed or not rank.failure.from_peer):
             raised_at = now - rank.failure.age_seconds
             if not (told_at and raised_at > told_at):
                 return "failed"
@@ -29,7 +28,7 @@ def state_of(
         return "running" if rank.steps else "starting"
     if signalled_alone and not (cancelled_at and cancelled_at < member.ended_at + _TOGETHER_SECONDS):
         return "failed"
-    if rank.failure and rank.failure.from_peer and any(peer.board.signalled_at and peer.status == 0 for peer in ranks):
+    if rank.failure and rank.failure.from_peer and any(peer.signalled_at and peer.status == 0 for peer in ranks):
         return "cancelled"  # a peer saw the signal a step sooner and left, which broke this rank's collective
     broke_at = now - rank.failure.age_seconds if rank.failure else member.ended_at
     if member.board.interrupted or (told_at and broke_at > told_at):

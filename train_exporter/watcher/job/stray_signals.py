@@ -12,6 +12,7 @@ from functools import cache
 
 from train_exporter.diagnosis.endings import SAME_LOOK_SECONDS, TERMINATED
 from train_exporter.launch.launchers import find_launcher
+from train_exporter.model.snapshot import Failure
 from train_exporter.system import procfs
 from train_exporter.watcher.job.member import Member
 
@@ -23,7 +24,7 @@ def unsignalled(peers: Collection[Member], status: int | None) -> list[Member]:
     """The peers that surely have not been sent the signal of which a rank has just died with this status."""
     number = signal.SIGTERM if status is None else -status
     # Python removes its handlers as it exits, so /proc cannot tell whether a rank on its way out has handled a signal.
-    training = (peer for peer in peers if peer.live and not (peer.board.signalled_at or peer.board.returned_at))
+    training = (peer for peer in peers if peer.live and not (peer.signalled_at or peer.board.returned_at))
     return [peer for peer in training if number in _STOPPING and _is_unsignalled(peer.pid, number)]
 
 
@@ -44,14 +45,14 @@ def was_signalled_alone(member: Member, ranks: Collection[Member]) -> bool:
     board, peers = member.board, [peer for peer in ranks if peer is not member]
     if member.ended_at is None or not board.identity.joined or _stops_ranks_in_turn():
         return False
-    if board.has_lost_peer or not (board.signalled_at or board.interrupted or member.status in (*TERMINATED, None)):
+    if board.has_lost_peer or not (member.signalled_at or board.interrupted or member.status in (*TERMINATED, None)):
         return False
-    told_at = board.signalled_at or member.ended_at
+    told_at = member.signalled_at or member.ended_at
     if any(0 < at < told_at for at in (board.returned_at, board.left_group_at)) and not board.interrupted:
         return False  # Its training was over.
     if any(member.pid in peer.ancestors for peer in peers):
         return False  # It has started the other ranks, so a signal to it is meant for the job.
-    since = board.signalled_at or told_at - _EXIT_LAG_SECONDS
+    since = member.signalled_at or told_at - _EXIT_LAG_SECONDS
     sees_all = len(ranks) >= (board.identity.world_size or 1)
     # With ranks on other nodes, a peer may have lost one of those a moment before its own signal came.
     failed = [p for p in peers if p.board.lost_peer_untold_at > since and (sees_all or p.status == 1)]
@@ -61,6 +62,11 @@ def was_signalled_alone(member: Member, ranks: Collection[Member]) -> bool:
         if peer.ended_at is not None and peer.status != 0 and peer.ended_at < first_by:
             return False
     return bool(failed) or any(not peer.live and peer.status != 0 for peer in member.spared)
+
+
+def ended_of_own_error(member: Member, failure: Failure | None) -> bool:
+    """Whether it took a step after its signal and then raised, so that the exception says more than the signal."""
+    return failure is not None and failure.type != "SystemExit" and member.board.step_at > member.signalled_at > 0
 
 
 @cache
