@@ -81,7 +81,7 @@ groups:
             )
             and on (namespace, train_job) train_job:world_size:last)
 
-      # The error that every rank raised, kept until one of the job's watchers answers without it.
+      # An error that several ranks raised, kept until a watcher answers without it. With no culprit, every rank did.
       - record: train_job:shared_error:info
         expr: |
           group by (namespace, train_job, error, where) (train_shared_error_info)

@@ -39,13 +39,13 @@ def culprit(view: View) -> Rows:
 @watcher_rows(
     "train_shared_error_info",
     "gauge",
-    "1 if every rank of the job raised the same type of error at the same line, so that none is to blame.",
+    "1 if several ranks raised the same type of error at the same line. If every rank did, none is a culprit.",
     "error",
     "where",
 )
 def shared_error(view: View) -> Rows:
     first = min(view.verdict.raised_by, default=None)
-    for rank in () if view.verdict.suspects else view.snapshot.ranks:
+    for rank in view.snapshot.ranks:
         if rank.rank == first and rank.failure is not None and (where := where_stopped(rank)):
             yield (rank.failure.type, place(where)), 1
 
