@@ -61,7 +61,7 @@ class SimulatedRank:
         """The exception ends the script. The process lives on until `exit`."""
         if self.member.live and not self.frozen and not self.slots[layout.RETURNED_AT]:
             self._error = error  # the recorder knows an exception by its id
-            failures.publish_failure(self.recorder, error, [(frame.function, frame.file, frame.line)], False, False)
+            failures.publish_failure(self.recorder, error, [(frame.function, frame.file, frame.line)], False)
             self.slots[layout.BLOCKING_SERIAL], self.slots[layout.RETURNED_AT] = 0, self._node.now
             self._node.stacks[self.pid] = (Frame("_shutdown", "/usr/lib/python3.11/threading.py", 1),)
 

@@ -53,6 +53,7 @@ DECLARED_LIMIT = _take()  # the stall limit that such a phase has set, or 0
 COMPILING = _take()
 UNTIMED_STEPS = _take()  # steps that the GPU's clock left out
 RETURNED_AT = _take()  # the main thread ended
+EXITED_BADLY = _take()  # a sys.exit with a status other than 0 is what ended it
 LEFT_GROUP_AT = _take()  # the default process group was destroyed
 STOPPED_AT = _take()  # `train_exporter.stop` was called
 SIGNALLED_AT = _take()  # a handler of SIGTERM, SIGINT or SIGHUP last ran

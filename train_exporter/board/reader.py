@@ -78,7 +78,7 @@ class BoardReader:
     def script_failed(self) -> bool:
         """Whether its script has ended, and of an exception that it did not survive."""
         failure = self.read(layout.FAILURE)
-        return bool(failure and self.returned_at and (failure["exiting"] or not failure["caught"]))
+        return bool(failure and self.returned_at and (self.slots[layout.EXITED_BADLY] or not failure["caught"]))
 
     @property
     def has_lost_peer(self) -> bool:

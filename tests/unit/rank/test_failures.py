@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from time import monotonic
 
 import pytest
@@ -36,7 +38,52 @@ def test_only_the_ends_of_a_huge_message_are_read(recorder):
 
 @pytest.mark.parametrize("exiting", [True, False])
 def test_a_caught_exception_counts_before_the_exit_only_if_sys_exit_has_ended_the_script_over_it(recorder, exiting):
-    record_exception(recorder, ValueError("n/a"), caught=True, exiting=exiting)
+    record_exception(recorder, ValueError("n/a"), caught=True)
     assert shown(recorder) is None
-    recorder.slots[layout.RETURNED_AT] = monotonic()
+    recorder.slots[layout.RETURNED_AT], recorder.slots[layout.EXITED_BADLY] = monotonic(), exiting
     assert (shown(recorder) is not None) == exiting
+
+
+@pytest.mark.parametrize(("text", "from_peer"), [("Wait timeout", True), ("Lock wait timeout exceeded", False)])
+def test_a_file_stores_timeout_is_a_peers_doing(recorder, text, from_peer):
+    record_exception(recorder, RuntimeError(text))
+    assert shown(recorder).from_peer == from_peer
+
+
+# The probe alone, in a real interpreter. Its exit handler runs when the script has ended, as a slow upload would.
+ENDING = """
+import atexit, contextlib, sys, threading, time, types
+from train_exporter.board.board import Board
+from train_exporter.board.reader import BoardReader
+from train_exporter.rank.patching import Patches
+from train_exporter.rank.probes import endings
+from train_exporter.rank.recorder import Recorder
+recorder = Recorder(Board(), time.monotonic(), tracing=False)
+recorder.training_thread = threading.get_ident()
+context = types.SimpleNamespace(recorder=recorder, patches=Patches(), guard=lambda _: contextlib.nullcontext())
+endings.install(context, recorder)
+atexit.register(lambda: print(BoardReader(recorder.board.fd).script_failed))
+def fail(): sys.exit(1)
+def survive():
+    with contextlib.suppress(SystemExit): fail()
+"""
+
+
+@pytest.mark.parametrize("launch", [["script.py"], ["-m", "script"]])
+@pytest.mark.parametrize(
+    ("code", "failed"),
+    [
+        ("fail()", True),
+        ("sys.exit(1)", True),
+        ("try: fail()\nfinally: len('')", True),
+        ("try: 1 / 0\nexcept Exception: fail()", True),
+        ("survive()", False),
+        ("try: fail()\nexcept SystemExit: pass", False),
+        ("sys.exit(survive())", False),
+        ("raise SystemExit(survive())", False),
+    ],
+)
+def test_a_sys_exit_counts_before_the_process_ends_only_if_nothing_caught_it(tmp_path, launch, code, failed):
+    (tmp_path / "script.py").write_text(ENDING + code)
+    result = subprocess.run([sys.executable, *launch], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.stdout, result.stderr, result.returncode) == (f"{failed}\n", "", int(failed))

@@ -1,9 +1,11 @@
 """Records how a rank's own code ends: by returning, by an exception or by sys.exit."""
 
+import opcode
 import sys
 import threading
 from functools import cache, wraps
 from time import monotonic
+from types import FrameType
 from typing import Any
 
 from train_exporter.board import layout
@@ -31,6 +33,7 @@ def install(context: Context, recorder: Recorder) -> None:
     _call_when_main_thread_ends()
     _watching.append(context)
     context.patches.on_undo(_watching.clear)
+    context.patches.on_undo(_exit_site.clear)
 
 
 def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
@@ -47,13 +50,16 @@ def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
 
     @wraps(previous_exit)
     def exit(status: Any = None, /) -> Any:  # only a wrapper can see which line or exception led here
+        if threading.get_ident() == threading.main_thread().ident:
+            _exit_site.clear()
         if status is not None and status != 0 and on_training_thread():
             with context.guard("lifecycle"):
+                _note_exit_site(sys._getframe())
                 if (error := sys.exc_info()[1]) is not None:
-                    record_exception(recorder, error, caught=True, exiting=True)
+                    record_exception(recorder, error, caught=True)
                 elif not recorder.failure_id:
                     frames = describe_stack(sys._getframe(1))
-                    publish_failure(recorder, SystemExit(status), frames, caught=True, exiting=True)
+                    publish_failure(recorder, SystemExit(status), frames, caught=True)
         previous_exit(status)
 
     context.patches.replace(threading, "excepthook", excepthook)
@@ -61,6 +67,23 @@ def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
 
 
 _watching: list[Context] = []
+_exit_site: list[tuple[FrameType, int]] = []  # the script's outermost frame, and its instruction at the last sys.exit
+
+
+def _note_exit_site(frame: FrameType) -> None:
+    """The outermost frame holds only the script's globals, so keeping it keeps nothing else alive."""
+    while frame.f_back is not None and frame.f_back.f_globals.get("__name__") != "runpy":
+        frame = frame.f_back
+    if frame.f_code.co_name == "<module>":
+        _exit_site[:] = [(frame, frame.f_lasti)]
+
+
+def _exit_went_through() -> bool:
+    """Python tells no hook of an uncaught SystemExit. But a script that caught it has moved on to other code."""
+    if not _exit_site:
+        return False
+    frame, instruction = _exit_site.pop()
+    return frame.f_lasti == instruction or opcode.opname[frame.f_code.co_code[frame.f_lasti]] == "RERAISE"
 
 
 @cache  # the registration cannot be undone, so it is made only once
@@ -76,6 +99,8 @@ def _main_thread_ended() -> None:
     if trainer is None or trainer.daemon or trainer is threading.current_thread():
         at_prompt = hasattr(sys, "ps1") or "IPython" in sys.modules  # there, `last_value` may be long survived
         with _watching[-1].guard("lifecycle"):
+            if _exit_went_through() and not at_prompt and not recorder.slots[layout.RETURNED_AT]:
+                recorder.slots[layout.EXITED_BADLY] = 1
             record_return(recorder, None if at_prompt else getattr(sys, "last_value", None))
 
 
@@ -84,6 +109,8 @@ def record_return(recorder: Recorder, error: BaseException | None) -> None:
     if recorder.slots[layout.RETURNED_AT]:
         return
     try:
+        if isinstance(error, SystemExit) and error.code not in (0, None):  # of a multiprocessing child
+            recorder.slots[layout.EXITED_BADLY] = 1
         if error is not None:
             record_exception(recorder, error)
         else:

@@ -22,27 +22,23 @@ _PEER_ERROR_TEXTS = (
     "is setting up nccl communicator",
 )
 _PEER_ERROR_TYPES = ("DistNetworkError", "DistStoreError")
+_FILE_STORE_TIMEOUTS = ("Wait timeout", "Timeout waiting for key")  # too common to look for inside a text
 _RELAYED_FRAME = re.compile(r'File "([^"\n]{1,300})", line (\d{1,9}), in (\S{1,100})')
 MOST_CHARACTERS_READ = 65536  # of an exception's text, which may quote a whole batch, while the rank's exit waits
 
 
-def record_exception(recorder: Recorder, error: BaseException, caught: bool = False, exiting: bool = False) -> None:
-    """Records its type, text and frames, but no variables.
-
-    `caught` means that the script may yet survive it, and `exiting` that the script has answered it with sys.exit.
-    """
+def record_exception(recorder: Recorder, error: BaseException, caught: bool = False) -> None:
+    """Records its type, text and frames, but no variables. `caught` means that the script may yet survive it."""
     if isinstance(error, SystemExit):
         # torch.multiprocessing turns a rank's exception into exit status 1.
         if error.code in (0, None) or error.__context__ is None:
             return
         error = error.__context__
     frames = [describe_frame(frame, line) for frame, line in walk_tb(error.__traceback__)][::-1]
-    publish_failure(recorder, error, frames, caught, exiting)
+    publish_failure(recorder, error, frames, caught)
 
 
-def publish_failure(
-    recorder: Recorder, error: BaseException, frames: list[tuple[str, str, int]], caught: bool, exiting: bool
-) -> None:
+def publish_failure(recorder: Recorder, error: BaseException, frames: list[tuple[str, str, int]], caught: bool) -> None:
     if recorder.failure_id != id(error):
         recorder.failure_id, recorder.failure_at = id(error), monotonic()
         recorder.slots[layout.FAILED_UNTOLD_AT] = 0.0 if recorder.slots[layout.SIGNALLED_AT] else recorder.failure_at
@@ -56,7 +52,6 @@ def publish_failure(
     failure = {
         "at": recorder.failure_at,
         "caught": caught,
-        "exiting": exiting,
         "type": type(error).__name__[:100],
         "message": message if len(message) <= 1500 else f"{message[:500]} ... {message[-1000:]}",
         "frames": frames,
@@ -82,6 +77,8 @@ def _is_from_peer(error: BaseException | None) -> bool:
             text = _ends(error.args[0])
             # A loader worker's own network error comes back with its traceback in the text.
             own = "DataLoader worker" in text
+            if text.startswith(_FILE_STORE_TIMEOUTS):
+                return True
             if not own and any(mark in text.lower() for mark in _PEER_ERROR_TEXTS):
                 return True
         error = error.__cause__
