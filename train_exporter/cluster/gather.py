@@ -65,7 +65,11 @@ class Survey:
         self._job = _one_job(unfinished or {part.job for part in parts}, self._job)
         try:
             return judge_answers(self._job, answers, instances)
-        except (CommandError, MemoryError):
+        except CommandError:
+            raise
+        except MemoryError as error:
+            # The traceback holds all that filled the memory, and with none left Python can loop for ever as it unwinds.
+            error.__traceback__ = error.__context__ = None
             raise
         except Exception as error:  # a traceback would exit with status 1, which scripts take for an incident
             raise CommandError(f"the diagnosis failed on these nodes' answers ({error!r}); that is a bug") from error
