@@ -9,6 +9,7 @@ import os
 import sys
 
 from train_exporter.launch.packed_variables import unpack_on_arrival
+from train_exporter.rank.children import report_how_children_end
 from train_exporter.rank.patching import Patches
 
 TYPE_CHECKING = False
@@ -40,11 +41,11 @@ class _Attachment:
 
     def _attach(self, action: Callable[[Exporter], Any]) -> Exporter:
         """Makes the exporter if need be, and gives it to `action`. No signal handler can cut this short."""
-        from train_exporter.rank.signals import Signals
-
-        if (signals := self._signals) is None:
-            signals = self._signals = Signals()
-            self.patches.on_undo(signals.install(self.patches.replace))
+        try:
+            signals = self._relay_handlers()
+        except BaseException as error:  # from a handler that had no relay yet; an error of ours would come again
+            signals = self._relay_handlers()
+            signals.raise_later(error)
         with signals.attaching():
             from train_exporter.rank.exporter import Exporter
 
@@ -52,6 +53,14 @@ class _Attachment:
                 self._exporter = Exporter(self.patches, signals, self._initial_environ, self._given, _serve_on_thread)
             action(self._exporter)
         return self._exporter
+
+    def _relay_handlers(self) -> Signals:
+        from train_exporter.rank.signals import Signals
+
+        signals = self._signals = self._signals or Signals()
+        if self._exporter is None:
+            self.patches.on_undo(signals.install(self.patches.replace))
+        return signals
 
     def configure(self, given: dict[str, object]) -> None:
         """Settings from a later `start()` take effect only if this process has not yet become a rank."""
@@ -63,8 +72,6 @@ class _Attachment:
         self.patches.undo()
 
     def _watch_children(self, module: object) -> None:
-        from train_exporter.rank.children import report_how_children_end
-
         report_how_children_end(module, self.patches, self._child_returned)
 
     def _child_returned(self, error: BaseException | None) -> None:

@@ -12,9 +12,12 @@ faulthandler.register(signal.SIGTERM, file=(dump := open("dump", "w")), chain=Tr
 
 import collections.abc as abc
 import copy
+import enum
 import inspect
 import io
+import itertools
 import pickle
+import re
 import sys
 import threading
 import time
@@ -43,16 +46,14 @@ def case_threads():
     return [thread.name for thread in threading.enumerate()], threading.active_count()
 
 
-def case_threads_at_a_fork():
+def case_no_warning_at_a_fork():
     """From Python 3.12, `os.fork` warns if the kernel counts a second thread."""
-    counted = []
-    with_ours = len(os.listdir("/proc/self/task"))
-    sys.setprofile(lambda frame, event, _: event == "call" and counted.append(len(os.listdir("/proc/self/task"))))
-    if (child := os.fork()) == 0:
-        os._exit(0)
-    sys.setprofile(None)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        if (child := os.fork()) == 0:
+            os._exit(0)
     os.waitpid(child, 0)
-    return min(counted, default=with_ours), len(os.listdir("/proc/self/task")) == with_ours
+    return len(seen)
 
 
 def case_native_handler():
@@ -107,6 +108,16 @@ def case_watch():
     ]
 
 
+def case_watch_under_other_libraries():
+    watch = train_exporter.watch
+    loader = watch(DataLoader([1, 2]))
+    return [
+        [list(branch) for branch in itertools.tee(watch(number for number in range(2)))],
+        len(type(loader)(loader.dataset, batch_size=2)),  # as Lightning rebuilds a loader
+        repr(watch(enum.Enum("Split", "TRAIN TEST"))),
+    ]
+
+
 def saves(tensor: torch.Tensor):
     torch.save(tensor, "/dev/null")
     return tensor
@@ -142,6 +153,36 @@ def case_whole_graph():
     return torch.compile(function, fullgraph=True, backend="eager")(torch.ones(1)).item()
 
 
+def case_phase_as_a_decorator_in_a_whole_graph():
+    class Model(torch.nn.Module):
+        @train_exporter.phase("forward")
+        def forward(self, tensor):
+            return tensor.sin()
+
+    return torch.compile(Model(), fullgraph=True, backend="eager")(torch.ones(1)).item()
+
+
+def case_phase_in_a_compiled_branch():
+    def branch(tensor):
+        with train_exporter.phase("branch"):
+            return tensor.sin()
+
+    def function(tensor):
+        return torch.cond(tensor.sum() > 0, branch, lambda tensor: tensor.cos(), (tensor,))
+
+    return torch.compile(function, backend="eager")(torch.ones(1)).item()
+
+
+def case_watch_in_compiled_code():
+    def function(given):
+        return sum(tensor.sin() for tensor in [*given, *train_exporter.watch([torch.ones(1)])]) + len(given)
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        total = torch.compile(function, backend="eager")(train_exporter.watch([torch.ones(1)]))
+    return total.item(), [str(warning.message) for warning in seen]
+
+
 def case_tensors_of_ops_awaited_through_futures():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     storages, most = [], 0
@@ -158,6 +199,7 @@ def case_tracebacks():
     def broken():
         yield {}["key"]
 
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
     return [
         outcome(mistake)
         for mistake in (
@@ -169,12 +211,27 @@ def case_tracebacks():
             lambda: torch.ones(2).sum().backward(),
             lambda: list(DataLoader([None])),
             lambda: list(train_exporter.watch(broken())),
+            lambda: train_exporter.watch([]).missing,
+            lambda: setattr(train_exporter.watch([]), "missing", 1),
+            lambda: signal.raise_signal(signal.SIGALRM),
+            lambda: sys.exit(0),
             lambda: torch.load("missing"),
             lambda: torch.save(lambda: None, io.BytesIO()),
             lambda: signal.raise_signal(signal.SIGINT),
             lambda: signal.signal(signal.SIGKILL, print),
         )
     ]
+
+
+def case_traceback_of_a_worker():
+    class Broken(IterableDataset):
+        def __iter__(self):
+            raise LookupError
+
+    try:
+        list(DataLoader(Broken(), num_workers=1))
+    except LookupError as error:
+        return re.findall(r", in (\w+)", str(error))
 
 
 def outcome(action):

@@ -51,15 +51,22 @@ class Relay:
             stderr=subprocess.DEVNULL,
             preexec_fn=self._die_with_parent,
         )
+        assert self._witness.stdout is not None
+        self._reports = self._witness.stdout.fileno()
+        # Reports are read as they come. One left in the pipe would be taken for a later signal, which would be lost.
+        self._readable = select.epoll()
+        self._readable.register(self._fd, select.EPOLLIN)
+        self._readable.register(self._reports, select.EPOLLIN)
         self._witnessed: list[tuple[int, float]] = []  # a list, since real-time signals queue up
         self._asked_to_stop: int | None = None
 
     def fileno(self) -> int:
-        return self._fd
+        return self._readable.fileno()
 
     def close(self) -> None:
         self._witness.kill()
         self._witness.communicate()
+        self._readable.close()
         os.close(self._fd)
 
     def prepare_child(self) -> None:
@@ -75,6 +82,7 @@ class Relay:
         """Passes on the signals that are pending, and calls `announce` with the number of each beforehand."""
         began = time.monotonic()
         self._witnessed = [(number, at) for number, at in self._witnessed if began - at < _FORGET_SECONDS]
+        self._hear_witness(began)
         for caught in self._pending():
             if caught.number == signal.SIGCHLD and caught.code > 0:
                 continue  # the kernel tells of our own children
@@ -97,16 +105,20 @@ class Relay:
             os.kill(child, caught.number)
 
     def _sent_to_group(self, caught: Caught, caught_at: float) -> bool:
-        assert self._witness.stdout is not None
-        reports = self._witness.stdout.fileno()
         while not (same := [entry for entry in self._witnessed if entry[0] == caught.number]):
-            left = caught_at + _SAME_SIGNAL_SECONDS - time.monotonic()
-            numbers = os.read(reports, 4096) if select.select([reports], [], [], max(left, 0))[0] else b""
-            if not numbers:
+            if not self._hear_witness(caught_at + _SAME_SIGNAL_SECONDS):
                 return caught.code == _SI_KERNEL and caught.number in _FROM_TERMINAL
-            self._witnessed += [(number, caught_at) for number in numbers]
         self._witnessed.remove(same[0])
         return True
+
+    def _hear_witness(self, deadline: float) -> bool:
+        if not select.select([self._reports], [], [], max(deadline - time.monotonic(), 0))[0]:
+            return False
+        if not (numbers := os.read(self._reports, 4096)):  # the witness was killed, and its pipe stays readable
+            with suppress(FileNotFoundError):
+                self._readable.unregister(self._reports)
+        self._witnessed += [(number, time.monotonic()) for number in numbers]
+        return bool(numbers)
 
     def _stop_with(self, child: int) -> None:
         """Stops us once the command has obeyed a request to stop, so that the shell gets its prompt back.

@@ -1,16 +1,24 @@
-"""Learns how a multiprocessing child ends, which neither `sys.excepthook` nor `atexit` hears of."""
+"""Learns how a multiprocessing child ends, which neither `sys.excepthook` nor `atexit` hears of.
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+Every process of a job imports this at start-up, so it imports nothing.
+"""
 
-from train_exporter.rank.patching import Patches
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from train_exporter.rank.patching import Patches
 
 
 def report_how_children_end(module: Any, patches: Patches, report: Callable[[BaseException | None], object]) -> None:
     bootstrap = module.BaseProcess._bootstrap
 
     def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from contextlib import suppress
+
         users_run = self.run
 
         def run() -> None:

@@ -29,6 +29,7 @@ from train_exporter.system import procfs
 from train_exporter.system.descriptors import above_stdio
 from train_exporter.system.sockets import RUN_VARIABLE
 
+_FORK_WARNS_OF_THREADS = sys.version_info >= (3, 12)
 _SPARE_DESCRIPTORS = 32
 _SPARE_ADDRESS_BYTES = 256 << 20
 _TRACE_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
@@ -56,11 +57,11 @@ class Exporter:
         self._may_activate, self._stopped = True, False
         self._activating = threading.Lock()
         self._housekeeper: Housekeeper | None = None
-        os.register_at_fork(
-            before=_weakly(self._before_fork),
-            after_in_parent=_weakly(self._after_fork),
-            after_in_child=_weakly(self._forked),
-        )
+        os.register_at_fork(after_in_child=_weakly(self._forked))
+        if _FORK_WARNS_OF_THREADS:
+            os.register_at_fork(before=_weakly(self._before_fork), after_in_parent=_weakly(self._after_fork))
+            # A signal that arrives during the fork can cut one hook short, and would leave us without a heartbeat.
+            os.register_at_fork(after_in_parent=_weakly(self._after_fork))
 
     def hook_torch(self, torch: Any) -> None:
         registry.install_torch_probes(self.context, torch)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
@@ -10,7 +11,6 @@ from train_exporter.board import layout
 from train_exporter.rank.frames import current_frames, describe_stack
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.watcher_connection import WatcherConnection
-from train_exporter.system import procfs
 from train_exporter.system.threads import UnlistedThread
 
 PERIOD_SECONDS = 0.2
@@ -41,16 +41,21 @@ class Housekeeper:
         self._connection.close()
 
     def pause_for_fork(self) -> None:
-        """From Python 3.12, a fork warns if the process has a second thread. Ours must not be the reason."""
-        own = procfs.stat_or_none("self")
-        if own is not None and own.threads == 2 and (thread := self._thread) is not None:
+        """From Python 3.12, a fork warns if the process has a second thread. Ours must not be the reason.
+
+        Only Python's threads are counted here, since native pools, such as numpy's, end later in the fork.
+        """
+        if threading.active_count() == 1 and (thread := self._thread) is not None:
             deadline = monotonic() + _PAUSE_SECONDS
             self._end_thread(_PAUSE_SECONDS)
             while os.path.exists(f"/proc/self/task/{thread.native_id}") and monotonic() < deadline:
                 sleep(0.0001)  # the kernel counts a thread for a moment after its last line of Python
 
     def resume(self) -> None:
+        """If a signal handler cuts this short, it may be called again."""
         if self._thread is None:
+            with suppress(RuntimeError):
+                self._running.release()  # ends a thread that such a call has started
             self._running = running = threading.Lock()
             running.acquire()
             self._thread = UnlistedThread(self._loop, running)

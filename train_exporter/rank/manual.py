@@ -16,6 +16,7 @@ from train_exporter.rank.probes.batch_sizes import leading_size
 from train_exporter.rank.probes.loader import begin_wait, count_batch, end_wait
 from train_exporter.rank.proxy import proxy_for
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.torch_compat import uncompiled
 from train_exporter.settings import parse_setting
 
 Batch = TypeVar("Batch")
@@ -60,6 +61,10 @@ class Phase(ContextDecorator):
     def __init__(self, find_context: Callable[[], Context | None], name: object, limit_seconds: object) -> None:
         self._find_context, self._name, self._limit_seconds = find_context, name, limit_seconds
         self._open: list[tuple[Recorder, tuple[int, float], float] | None] = []
+
+    def _recreate_cm(self) -> "Phase":
+        """`ContextDecorator` calls this for each call of its function. Dynamo can enter only what it has seen made."""
+        return Phase(self._find_context, self._name, self._limit_seconds)
 
     def __enter__(self) -> None:
         self._open.append(None)
@@ -109,6 +114,7 @@ def _publish_declared(recorder: Recorder) -> float:
     return now
 
 
+@uncompiled
 def watched(context: Context, iterable: Iterable[Batch], watch: Callable[..., Any]) -> Iterable[Batch]:
     """`watch` is the public function, which a copy of the result calls to wrap its iterable in turn."""
     return cast("Iterable[Batch]", proxy_for(iterable, partial(_next_batch, context), watch))

@@ -82,8 +82,14 @@ class _NotifyingLoader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._notify(module)
+        try:
+            self._loader.exec_module(module)
+            self._notify(module)
+        except BaseException as error:
+            from train_exporter.rank.wrapping import hide_our_frames
+
+            hide_our_frames(error)
+            raise
 
 
 def _run(action: Callable[[Any], object], module: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from train_exporter.rank.torch_compat import dynamo_tracer
 from train_exporter.rank.wrapping import hide_our_frames
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
@@ -17,7 +18,8 @@ _SPECIAL = [
         f"{_OPERATORS} r{_OPERATORS.replace(' ', ' r')} i{_OPERATORS.replace(' ', ' i')}"
     ).split()
 ]
-_OWN = frozenset(("__iter__", "__next__", "__reduce_ex__", "__reduce__", "__copy__", "__deepcopy__"))
+# `copy.copy` finds `__copy__` on the type. `itertools.tee` asks the object, and must hear whether the target has one.
+_OWN = frozenset(("__iter__", "__next__", "__reduce_ex__", "__reduce__", "__deepcopy__"))
 
 
 class _Proxy:
@@ -26,10 +28,21 @@ class _Proxy:
     __slots__ = ("__weakref__", "parts")
 
     def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self, name) if name in _OWN else getattr(_parts(self)[0], name)
+        # Dynamo would believe `__class__`, and call the C methods of `list` or `dict` on the proxy.
+        if name in _OWN or (name == "__class__" and dynamo_tracer() is not None):
+            return object.__getattribute__(self, name)
+        try:
+            return getattr(_parts(self)[0], name)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(_parts(self)[0], name, value)
+        try:
+            setattr(_parts(self)[0], name, value)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
 
     def __delattr__(self, name: str) -> None:
         delattr(_parts(self)[0], name)
@@ -59,7 +72,7 @@ class _Proxy:
 def proxy_for(target: Any, advance: Callable[[Iterator[Any]], Any], remake: Callable[[Any], Any]) -> Any:
     """`advance` takes the place of `next`. `remake` is a picklable function that makes a proxy for a copy."""
     kind: Any = type(target)
-    proxy = _proxy_class(kind)()
+    proxy = object.__new__(_proxy_class(kind))
     object.__setattr__(proxy, "parts", (target, advance, remake))
     return proxy
 
@@ -77,12 +90,14 @@ def _next(proxy: Any) -> Any:
         raise
 
 
-def _passed_on(name: str) -> Callable[..., Any]:
+def _passed_on(name: str, member: Any) -> Callable[..., Any]:
     def method(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
         target = _parts(proxy)[0]
         operands = [_parts(arg)[0] if issubclass(type(arg), _Proxy) else arg for arg in args]
         try:
-            result = getattr(target, name)(*operands, **kwargs)
+            # `getattr(target, name)` would be wrong for a target that is itself a class, such as an Enum.
+            bound = member.__get__(target, type(target)) if hasattr(member, "__get__") else member
+            result = bound(*operands, **kwargs)
         except BaseException as error:
             hide_our_frames(error)
             raise
@@ -97,8 +112,10 @@ def _proxy_class(kind: type) -> Any:
     """The class has only the special methods of `kind`, since code tests for them, as in `isinstance(x, Sized)`."""
     defined = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     members: dict[str, Any] = {
-        name: None if defined[name] is None else _passed_on(name) for name in _SPECIAL if name in defined
+        name: None if defined[name] is None else _passed_on(name, defined[name]) for name in _SPECIAL if name in defined
     }
     if "__next__" in defined:
         members["__next__"] = _next
+    # Lightning rebuilds a loader as `type(loader)(...)`.
+    members["__new__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)
     return type(kind.__name__, (_Proxy,), {**members, "__slots__": ()})

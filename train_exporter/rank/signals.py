@@ -11,6 +11,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,11 +32,14 @@ class Signals:
         self.in_backward: Callable[[], bool] = lambda: False
         self.postponed: list[tuple[_Relay, int, FrameType | None]] = []
         self._attaching: list[int] = []  # the threads that are inside `attaching`
+        self._set_handler, self._get_handler = _signal.signal, _signal.getsignal
 
     def install(self, replace: Callable[[Any, str, Any], None]) -> Callable[[], None]:
-        """Puts a relay in place of each of the job's handlers, unseen by `signal.getsignal`. Returns the undo."""
+        """Puts a relay in place of each of the job's handlers, unseen by `signal.getsignal`. Returns the undo.
+
+        If a handler cuts this short, it may be called again.
+        """
         # The `signal` module looks these up at each call, so patching them covers `from signal import signal` too.
-        self._set_handler, self._get_handler = _signal.signal, _signal.getsignal
         replace(_signal, "signal", self._signal)
         replace(_signal, "getsignal", lambda number: _plain(self._get_handler(number)))
         self._convert_installed(self._relayed)
@@ -52,6 +56,14 @@ class Signals:
             if self.postponed and not _has_child_to_report():  # a SIGCHLD was then that of the watcher's starter
                 self.postponed[:] = [call for call in self.postponed if call[1] != _signal.SIGCHLD]
             self.run_postponed()
+
+    def raise_later(self, error: BaseException) -> None:
+        """Treats what a handler raised before it had a relay as if that handler had been put off."""
+
+        def raise_again(*_: object) -> None:
+            raise error
+
+        self.postponed.append((_Relay(raise_again, self), 0, None))
 
     def must_wait(self, frame: FrameType | None) -> bool:
         return threading.get_ident() in self._attaching or (self.in_backward() and _is_called_from_cpp(frame))
@@ -80,8 +92,10 @@ class Signals:
                 # Setting a Python handler also resets the kernel's entry, which native code such as `faulthandler`
                 # or `signal.siginterrupt` may have changed since.
                 sigaction(number, None, native)
-                self._set_handler(number, handler)
-                sigaction(number, native, None)
+                try:
+                    self._set_handler(number, handler)
+                finally:
+                    sigaction(number, native, None)
 
 
 class _Relay:
@@ -100,7 +114,8 @@ class _Relay:
         except BaseException as error:
             if frame is not None and is_ours(frame):
                 signals.on_hook_cut_short()
-            if not isinstance(error, Exception):  # for an Exception, `raised_by_handler` needs this frame
+            # If code of ours further out may catch the error, `raised_by_handler` needs this frame.
+            if not isinstance(error, Exception) or not _is_called_by_us(sys._getframe().f_back):
                 hide_our_frames(error)
             raise
 
@@ -125,6 +140,12 @@ def _run_all(calls: list[tuple[_Relay, int, FrameType | None]]) -> None:
         except BaseException:
             _run_all(calls)
             raise
+
+
+def _is_called_by_us(frame: FrameType | None) -> bool:
+    while frame is not None and not is_ours(frame):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _is_called_from_cpp(frame: FrameType | None) -> bool:

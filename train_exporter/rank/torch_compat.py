@@ -80,13 +80,18 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
+def dynamo_tracer() -> Any:
+    """None unless dynamo is now tracing on this thread."""
+    return getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+
+
 def is_tracing_whole_graph() -> bool:
-    """Whether dynamo is now tracing on this thread, and a graph break would be an error, as under `fullgraph=True`."""
-    tracer = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
-    if tracer is None:
+    """Whether dynamo is now tracing code that it cannot break: under `fullgraph=True`, or a body as of `torch.cond`."""
+    if (tracer := dynamo_tracer()) is None:
         return False
+    in_body = len(getattr(getattr(tracer, "output", None), "tracers", ())) > 1
     breaks_raise = getattr(sys.modules["torch._dynamo.utils"], "_get_error_on_graph_break", bool)  # from torch 2.9
-    return bool(getattr(tracer, "one_graph", True) or breaks_raise())
+    return bool(getattr(tracer, "one_graph", True) or in_body or breaks_raise())
 
 
 def never_compile(code: CodeType, with_callees: bool) -> None:

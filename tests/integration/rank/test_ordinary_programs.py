@@ -34,8 +34,9 @@ def test_those_cases_were_watched(jobs):
     assert not metrics.select("train_exporter_probe_errors_total")
 
 
-def test_a_handler_that_raises_while_we_attach_leaves_us_whole(launch):
-    source = """
+@pytest.mark.parametrize("moment", ["_convert_installed", "replace_everywhere"])  # before and after it has its relay
+def test_a_handler_that_raises_while_we_attach_leaves_us_whole(launch, moment):
+    source = f"""
         import train_exporter
         def time_out(*_): raise TimeoutError
         def is_interrupted(action, function):
@@ -50,7 +51,7 @@ def test_a_handler_that_raises_while_we_attach_leaves_us_whole(launch):
                 return True
         signal.signal(signal.SIGALRM, time_out)
         first_batch = lambda: list(DataLoader(Samples(1)))
-        in_start = is_interrupted(train_exporter.start, "replace_everywhere")
+        in_start = is_interrupted(train_exporter.start, "{moment}")
         report("raised", [in_start, is_interrupted(first_batch, "identify")])
         step = trainer()
         for batch in DataLoader(Samples(5)):

@@ -13,6 +13,7 @@ from train_exporter.rank.frames import describe_stack
 from train_exporter.rank.probes import prompt
 from train_exporter.rank.probes.failures import publish_failure, record_exception
 from train_exporter.rank.recorder import Recorder
+from train_exporter.rank.wrapping import hide_our_frames
 
 
 def install(context: Context, recorder: Recorder) -> None:
@@ -54,7 +55,11 @@ def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
                 elif not recorder.failure_id:
                     frames = describe_stack(sys._getframe(1))
                     publish_failure(recorder, SystemExit(status), frames, caught=True, exiting=True)
-        previous_exit(status)
+        try:
+            previous_exit(status)
+        except BaseException as raised:
+            hide_our_frames(raised)
+            raise
 
     context.patches.replace(threading, "excepthook", excepthook)
     context.patches.replace(sys, "exit", exit)

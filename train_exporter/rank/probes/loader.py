@@ -24,7 +24,7 @@ from train_exporter.rank.probes.batch_sizes import sizer_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import CREATE_FETCHER, LOADER_NEXT, uncompiled
 from train_exporter.rank.weak_table import WeakTable
-from train_exporter.rank.wrapping import hide_our_frames
+from train_exporter.rank.wrapping import hide_our_frames, transparent
 
 _SLOW_BATCH_SECONDS = 0.01  # a batch that a worker had ready arrives well within this
 _MOST_WORKERS = 256
@@ -166,6 +166,7 @@ def install(context: Context) -> None:
             end_wait(recorder, entered, now)
             recorder.slots[LOADER_STARTUP_SECONDS] += now - began
 
+    @transparent(create_fetcher)
     def note_worker_ready(*args: Any, **kwargs: Any) -> Any:  # a worker gets here after its worker_init_fn
         fetcher = create_fetcher(*args, **kwargs)
         if getattr(data.get_worker_info(), "id", None) == 0:
