@@ -23,6 +23,7 @@ import threading
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -185,6 +186,11 @@ def case_watch_in_compiled_code():
 
 def case_tensors_of_ops_awaited_through_futures():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with ThreadPoolExecutor(1) as side:
+        return few_tensors_stay_alive(), side.submit(few_tensors_stay_alive).result()
+
+
+def few_tensors_stay_alive():
     storages, most = [], 0
     for _ in range(60):
         shard = torch.ones(1000)

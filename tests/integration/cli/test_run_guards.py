@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 
 from tests.support.jobs import BIN
 from tests.support.waiting import wait_for
+from train_exporter.cli import relay
 from train_exporter.system import sockets
 
 RUN = [str(BIN / "train-exporter"), "run", "--"]
@@ -62,6 +64,18 @@ def test_real_time_signals_queue_up_and_keep_their_value(send):
         ctypes.CDLL(None).sigqueue(job.pid, signal.SIGRTMIN + 1, ctypes.c_void_p(7))
         job.send_signal(LAST)
         assert job.stdout.read() == f"{signal.SIGRTMIN:d} 0\n" * 50 + f"{signal.SIGRTMIN + 1} 7\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGKILL])
+def test_a_signal_to_runs_witness_alone_does_not_cost_a_later_one(number):
+    """`pkill -USR1 python` reaches the witness, but not `run`."""
+    with running(REPORTS_SIGNALS) as job:
+        run = psutil.Process(job.pid)
+        next(child for child in run.children() if "-ISc" in child.cmdline()).send_signal(number)
+        time.sleep(relay._FORGET_SECONDS + 0.5)  # the passing of this time is what is tested
+        job.send_signal(signal.SIGUSR1)
+        job.send_signal(LAST)
+        assert job.stdout.read() == f"{signal.SIGUSR1:d} 0\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGXCPU, signal.SIGRTMIN + 3])

@@ -33,13 +33,13 @@ class Calls:
             capture.append((communicator, kind, size, peer))
             return
         self.running[thread] = op = tracker.enter(communicator, kind, size, peer, is_async)
+        if tracker.by_work and not communicator.on_gpu:  # a Work that we keep holds on to its tensors
+            tracker.finish_completed_work(op.began)
         if thread != recorder.training_thread and not tracker.called_from_loop():
             op.from_loop, self.has_side_threads = False, True
             return
         if communicator.on_gpu:
             self.device_ops.began(op, tensor)
-        elif tracker.by_work:
-            tracker.finish_completed_work(op.began)
         if kind >= SEND:  # for a pipeline stage with no loader, a send or recv is what begins a step
             recorder.worked_at = op.began
 
