@@ -29,6 +29,7 @@ import psutil
 import torch.distributed as dist
 
 import train_exporter
+from benchmarks.hooks import our_thread_seconds
 from benchmarks.overhead import tiny_job
 from tests.support.waiting import free_port
 
@@ -60,7 +61,8 @@ def command_for(tool):
 
 def python_cpu_seconds():
     threads = (thread for thread in threading.enumerate() if not thread.name.startswith("Dummy-"))
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+    listed = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+    return listed + our_thread_seconds()
 
 
 def serve_turns(tool):

@@ -176,5 +176,5 @@ def test_torchs_record_of_who_called_a_collective_does_not_begin_with_us(launch)
     has_hooks, files = job.report("innermost")
     if not has_hooks:
         pytest.skip("before torch 2.14, our kernels are on the stack of every collective")
-    assert len(files) >= 6
+    assert len(files) >= 3  # DDP's own ops have no Python frames
     assert not [file for file in files if "/train_exporter/" in file]
