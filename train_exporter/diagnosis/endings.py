@@ -38,8 +38,13 @@ def is_victim(rank: Rank) -> bool:
     if any(not g.readable and g.timeout_seconds and idle_seconds > 0.9 * g.timeout_seconds for g in devices.values()):
         return True
     # It also aborts a rank whose own kernel has failed or hangs, but that rank's GPU has not reached the op.
-    waited = (op.age_seconds - rank.exit.age_seconds for op in rank.pending if op.group in devices and not op.queued)
-    return min(max(waited, default=0.0), idle_seconds) > _PARTING_SECONDS
+    for op in rank.pending:
+        if op.group in devices and not op.queued:
+            waited, timeout = op.age_seconds - rank.exit.age_seconds, devices[op.group].timeout_seconds
+            # Aborting the op releases the GPU, so a rank that timed out may make progress just before it dies.
+            if (timeout and waited > timeout) or min(waited, idle_seconds) > _PARTING_SECONDS:
+                return True
+    return False
 
 
 def _failed_ranks(graph: WaitGraph) -> list[Rank]:

@@ -56,6 +56,7 @@ _ENDLESS_KERNEL = (
     "Look for an Xid in dmesg. To find the kernel's line, run again with CUDA_LAUNCH_BLOCKING=1, or attach cuda-gdb."
 )
 SAME_ERROR = "Fix that error. Look at what all ranks share: the code, its settings, the data or the storage."
+_ABORTED_ITSELF = "Read the end of that rank's stderr. Native code aborted it, as NCCL's watchdog does on a CUDA error."
 _STRAY_SIGNAL = (
     "Only that rank got the signal. Look on its host for the sender (earlyoom, a clean-up script, a stray kill)."
 )
@@ -99,6 +100,12 @@ def _user_code_claim(c: Culprit) -> str:
     return f"{c.is_} {doing} {phases.get(c.rank.phase, elsewhere)}"
 
 
+def _dead_advice(c: Culprit) -> str:
+    if _signalled_alone(c):
+        return _STRAY_SIGNAL
+    return _ABORTED_ITSELF if c.rank.exit is not None and c.rank.exit.status == -signal.SIGABRT else ""
+
+
 def _dataloader_advice(c: Culprit) -> str:
     if c.kind == "slow":
         return "Check that rank's data and storage, or raise num_workers."
@@ -109,7 +116,7 @@ CAUSES: dict[Cause, CauseEntry] = {
     "dead": CauseEntry(
         "Look in the kernel's log on that host (dmesg) for an OOM kill or a crash, then restart the job.",
         _dead_claim,
-        special_advice=lambda c: _STRAY_SIGNAL if _signalled_alone(c) else "",
+        special_advice=_dead_advice,
     ),
     "exited_early": CauseEntry(
         "Fix that rank's error or early exit; the other ranks' errors only follow from it.", _exited_early_claim

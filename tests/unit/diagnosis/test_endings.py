@@ -99,3 +99,19 @@ def test_a_rank_that_the_watchdog_aborts_for_its_own_gpu_is_no_victim():
     assert story(victim, never_reached, replace(victim, rank=2))[::2] == ("dead", (1,))
     faulty = replace(victim, rank=1, gpu=Gpu("GPU-1", fault="Xid 79"))
     assert story(victim, faulty, replace(victim, rank=2)) == ("dead", "gpu", (1,), True)
+
+
+def aborted_on_nccl(waited_seconds):
+    """The rank made progress a moment before its SIGABRT."""
+    group = replace(WORLD, backend="nccl", runs_ahead=True, timeout_seconds=20.0, entered=10)
+    op = PendingOp("barrier", "0", 10, waited_seconds + 0.2)
+    return ended(1, "failed", -6, 0.2, groups=(group,), pending=(op,), progress_age_seconds=0.3)
+
+
+def test_a_rank_whose_op_timed_out_is_a_victim_though_the_abort_let_its_gpu_go_on():
+    assert story(Rank(0, groups=(WORLD,)), aborted_on_nccl(24.0), world_size=2)[1:3] == ("unknown", ())
+
+
+def test_a_rank_that_aborts_in_the_middle_of_training_is_named_and_its_stderr_pointed_to():
+    verdict = diagnose(Snapshot("job", world_size=2, ranks=(Rank(0, groups=(WORLD,)), aborted_on_nccl(0.1))))
+    assert (verdict.cause, verdict.culprits, "stderr" in verdict.advice) == ("dead", (1,), True)
