@@ -40,7 +40,7 @@ def guarded(context: Context, original: Any, observe: Callable[[Context, Call], 
                 context.failed("collectives", error)
             if call.error is not None:
                 raise call.error
-            return call.result if call.made else call()
+            return call.result if call.made else original(*args, **kwargs)
         except BaseException as error:
             call.error = None  # the error's traceback can lead back to `call`, and a cycle would keep tensors alive
             hide_our_frames(error)
