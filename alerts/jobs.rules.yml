@@ -113,7 +113,7 @@ groups:
           )
 
       # Three ways to a page. The job's own page_after is already in the series, so there is no `for`.
-      # 1. A watcher holds the root of a stall.
+      # 1. A watcher holds the root of a stall. If its page is not due yet, it comes when ranks anywhere near a timeout.
       # 2. A watcher holds a dead rank, and live ranks wait somewhere.
       # 3. No watcher holds the root, but every live rank is stalled. This needs a fresh scrape, and a job that was
       #    already halted 45s ago: nodes are scraped at different moments, and a rank that has just stopped waiting
@@ -122,6 +122,8 @@ groups:
         expr: |
           group by (namespace, train_job) (
             train_incident_page_due{kind="stall"} == 1
+            or
+            train_incident_page_due{kind="stall"} and on (namespace, train_job) train_watcher_timeout_used_ratio > 0.85
             or
             train_incident_page_due{kind="dead"} == 1
               and on (namespace, train_job)

@@ -94,7 +94,7 @@ class SimulatedNode:
             (session, "Port", lambda *_: absent),
             (local_job, "time", clock),
             (local_job, "GpuMonitor", lambda _: absent),
-            (local_job, "ProcessReader", lambda **_: SimpleNamespace(read=self._process)),
+            (local_job, "ProcessReader", lambda **_: SimpleNamespace(read=self._process, relatives=lambda _: ((), ()))),
             (evidence.dumps, "dump", self._dump),
             (evidence, "link_faults", lambda: None),
             (evidence.Evidence, "_run", lambda _, tasks, parallel: [task() for task in tasks]),
@@ -111,7 +111,7 @@ class SimulatedNode:
         for rank in self.ranks:
             self.session.admit(rank.member, 0, 0.0)
 
-    def _process(self, pid, thread=None):
+    def _process(self, pid, thread=None, closely=False):
         return Process(pid, "sleeping" if pid in self.stacks else "gone")
 
     def _dump(self, pid):

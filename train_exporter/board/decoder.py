@@ -56,6 +56,8 @@ class Decoder:
             links=_peer_counts(values, groups),
             pending=pending,
             in_backward=in_backward,
+            backward_passes=int(values[layout.BACKWARD_PASSES]),
+            empty_epochs=int(values[layout.EMPTY_EPOCHS]) if values[layout.EMPTY_EPOCH_AT] > progress_at else 0,
             rendezvous=_rendezvous(joining, now),
             rendezvous_calls=joining.get("number", 0),
             left_group=left_at > 0 and left_at >= values[layout.STEP_AT],
@@ -73,6 +75,23 @@ class Decoder:
             PastOp(OPS[int(kind)], names.get(int(group), ""), int(position), now - end, end - start, int(size))
             for _, kind, start, end, _, group, position, size in events[-most:]
         )
+
+    def last_awaited(self, now: float) -> PendingOp | None:
+        """The record of the op that blocks stays on the board after the wait has ended, or failed."""
+        op = StoredOp.of(*self._board.slots[layout.BLOCKING : layout.BLOCKING + 7])
+        group = self._board.groups(self._board.slots).get(op.slot)
+        if not (op.since and group and 0 <= op.kind < SEND):
+            return None
+        return PendingOp(OPS[op.kind], group.name, op.position, now - op.since, bytes=op.size)
+
+    def handling(self, now: float) -> tuple[Failure | None, bool]:
+        """The exception that the training thread is handling, and whether it is raised again after that."""
+        stored = self._board.read(layout.HANDLING)
+        return (_as_failure(stored, now), stored["unwinding"]) if stored else (None, False)
+
+    def failed_child(self, now: float) -> snapshot.EndedChild | None:
+        stored = self._board.read(layout.CHILD_FAILURE)
+        return stored and snapshot.EndedChild(stored["pid"], "", now - stored["at"], None, _as_failure(stored, now))
 
     def _phases(
         self, values: list[float], names: list[str], reducing_seconds: float, until: float
@@ -109,10 +128,10 @@ class Decoder:
         for op in self.device.ops_at_front(queued) if stale else ():
             if op.mark in unreached or is_open_collective(op):
                 add(op)
-        for *listed, frames in self._board.read(layout.PENDING) or ():
+        for *listed, backward_pass, frames in self._board.read(layout.PENDING) or ():
             op = StoredOp(*listed)
             if op.kind >= SEND or is_open_collective(op) or now - op.since > 1:
-                add(op, frames=as_frames(frames))
+                add(op, frames=as_frames(frames), backward_pass=backward_pass)
         if values[layout.BLOCKING_SERIAL]:
             *record, timeout = values[layout.BLOCKING : layout.BLOCKING + 8]
             add(StoredOp.of(*record), blocking=True, timeout_seconds=timeout or None)
@@ -127,8 +146,12 @@ class Decoder:
         stands = failure["from_peer"] or self._board.script_failed
         if failure["caught"] and not (stands if live else status != 0):
             return None
-        frames = as_frames(failure["frames"])
-        return Failure(failure["type"], failure["message"], frames, now - failure["at"], failure["from_peer"])
+        return _as_failure(failure, now)
+
+
+def _as_failure(stored: dict[str, Any], now: float) -> Failure:
+    frames, age = as_frames(stored["frames"]), now - stored["at"]
+    return Failure(stored["type"], stored["message"], frames, age, stored["from_peer"], stored["lost_worker"])
 
 
 def _reducing_seconds(groups: dict[int, Group], pending: Sequence[PendingOp]) -> float:

@@ -39,11 +39,16 @@ LOADER_STARTUP_SECONDS, GC_SECONDS, COMPILES = map(slot_of, ("loader_startup_sec
 
 STARTED_AT = _take()
 HEARTBEAT_AT = _take()
-PROGRESS_AT = _take()
+PROGRESS_AT = _take()  # the loop's last step, batch, backward pass or checkpoint
+FORWARD_AT = _take()  # a forward pass began after this; it is looked for only while the loop shows no other progress
+COMMUNICATED_AT = _take()  # one of the loop's ops last completed
+RUNS_WITHOUT_OPTIMIZER = _take()
 STEP_AT = _take()
 PHASE = _take()
 PHASE_SINCE = _take()
 IN_BACKWARD = _take()
+BACKWARD_PASSES = _take()
+EMPTY_EPOCHS, EMPTY_EPOCH_AT = _take(), _take()  # loaders' ends with no progress between them, and the last one's time
 SLOW_BATCHES = _take()  # batches that the loop had to wait for
 RING_HEAD = _take()  # the serial of the latest event
 AWAITED_WORKER = _take()  # the id + 1 of the loader worker whose batch is awaited, or 0
@@ -84,7 +89,7 @@ BLOCKING_SERIAL = _take()  # 0 while there is none
 BLOCKING_RECORD = struct.Struct("8d")
 BLOCKING = _take(8)
 
-GROUP_USED, GROUP_ENTERED, GROUP_COMPLETED, GROUP_TIMEOUT, GROUP_READABLE, GROUP_SLOTS = range(6)
+GROUP_USED, GROUP_ENTERED, GROUP_COMPLETED, GROUP_TIMEOUT, GROUP_READABLE, GROUP_SIDE, GROUP_SLOTS = range(7)
 GROUPS = _take(MAX_GROUPS * GROUP_SLOTS)
 SPARE_GROUP = _take(GROUP_SLOTS)  # takes the writes of groups that have no slot
 
@@ -125,6 +130,8 @@ WORKERS = _cell(4096)
 RENDEZVOUS = _cell(1024)
 PENDING = _cell(16384)
 FAILURE = _cell(32768)
+HANDLING = _cell(8192)
+CHILD_FAILURE = _cell(8192)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 

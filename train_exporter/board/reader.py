@@ -27,13 +27,15 @@ def _slot(index: int) -> float:
 class BoardReader:
     # `layout` says what each of these means.
     started_at = _slot(layout.STARTED_AT)
-    progress_at = _slot(layout.PROGRESS_AT)
+    communicated_at = _slot(layout.COMMUNICATED_AT)
+    runs_without_optimizer = _slot(layout.RUNS_WITHOUT_OPTIMIZER)
     step_at = _slot(layout.STEP_AT)
     signalled_at = _slot(layout.SIGNALLED_AT)
     returned_at = _slot(layout.RETURNED_AT)
     left_group_at = _slot(layout.LEFT_GROUP_AT)
     stopped_at = _slot(layout.STOPPED_AT)
     steps = _slot(layout.STEPS)
+    batches = _slot(layout.BATCHES)
     untimed_steps = _slot(layout.UNTIMED_STEPS)
     slow_batches = _slot(layout.SLOW_BATCHES)
     phase = _slot(layout.PHASE)
@@ -54,8 +56,13 @@ class BoardReader:
         return Identity(**self.read(layout.IDENTITY) or {})
 
     @property
+    def progress_at(self) -> float:
+        """The loop's last progress, other than by communicating."""
+        return float(max(self.slots[layout.PROGRESS_AT], self.slots[layout.FORWARD_AT]))
+
+    @property
     def last_alive_at(self) -> float:
-        return float(max(self.slots[layout.HEARTBEAT_AT], self.progress_at))
+        return float(max(self.slots[layout.HEARTBEAT_AT], self.progress_at, self.communicated_at))
 
     @property
     def phase_names(self) -> list[str]:
@@ -116,6 +123,7 @@ class BoardReader:
                     int(values[base + layout.GROUP_COMPLETED]),
                     facts["runs_ahead"],
                     bool(values[base + layout.GROUP_READABLE]),
+                    side_position=int(values[base + layout.GROUP_SIDE]),
                 )
         return groups
 

@@ -10,6 +10,7 @@ import time
 from contextlib import closing, suppress
 
 from train_exporter.cli.relay import Relay
+from train_exporter.cli.start_up_watch import LOOK_SECONDS, StartUpWatch
 from train_exporter.launch.forwarding import with_forwarding
 from train_exporter.system import sockets
 from train_exporter.system.terminal import warn
@@ -40,10 +41,14 @@ class Supervisor:
             poller = select.poll()
             poller.register(relay, select.POLLIN)
             poller.register(self._listener, select.POLLIN)
-            while (status := _reap(child.pid)) is None:
-                poller.poll()
-                self._learn_watchers()
-                relay.pass_on(child.pid, self._announce_signal)
+            with closing(StartUpWatch(child.pid, self._command, self._environ)) as start_up:
+                while (status := _reap(child.pid)) is None:
+                    poller.poll(1000 * LOOK_SECONDS if start_up.is_looking else None)
+                    self._learn_watchers()
+                    if self._watchers:
+                        start_up.end(ranks_came=True)
+                    relay.pass_on(child.pid, self._announce_signal)
+                    start_up.look()
             child.returncode = status
         self._await_watchers(child.pid, status)
         return status

@@ -5,12 +5,14 @@ their ops in different orders. In a component of one point, the ranks disagree a
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from train_exporter.diagnosis.cycles import fewest_to_blame
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph, WaitPoint
+from train_exporter.diagnosis.mismatches import EQUAL_SIZED, minority, of_sizes, with_reason
 from train_exporter.diagnosis.roots import stall_of
 from train_exporter.diagnosis.waits import Wait, blocked_elsewhere
 from train_exporter.diagnosis.where import user_frame, where_stopped
@@ -19,7 +21,7 @@ from train_exporter.model.wording import name_hosts, name_ranks
 
 _SETTLED_SECONDS = 2.0  # a rank that has only just arrived may be about to complete the op
 _MOST_LINK_NOTES = 2
-_EQUAL_SIZED = ("all_reduce", "broadcast", "reduce")  # every rank must pass the same size to these
+Trait = TypeVar("Trait")
 
 
 def deadlock(graph: WaitGraph) -> Finding | None:
@@ -29,12 +31,15 @@ def deadlock(graph: WaitGraph) -> Finding | None:
     # Replicas of a model often deadlock in the same way at once.
     first = max(findings, key=lambda finding: (finding.conclusive, len(finding.culprits) > 0))
     culprits = sorted({rank for finding in findings if finding.cause == first.cause for rank in finding.culprits})
+    finding = replace(first, culprits=culprits)
+    if finding.cause == "collective_mismatch":
+        finding = with_reason(graph, finding)
     places = {
         rank: user_frame(graph.waits[rank].frames) or where_stopped(graph.ranks[rank])
-        for rank in culprits
+        for rank in finding.culprits
         if rank in graph.waits
     }
-    return replace(first, culprits=culprits, places=places)
+    return replace(finding, places=places)
 
 
 def _judge_component(graph: WaitGraph, component: Sequence[WaitPoint]) -> Finding | None:
@@ -62,7 +67,7 @@ def _judge_component(graph: WaitGraph, component: Sequence[WaitPoint]) -> Findin
     return finding if evident or not any(map(graph.is_doubtful, component)) else None
 
 
-def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Hashable]) -> dict[Hashable, list[int]]:
+def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Trait | None]) -> dict[Trait, list[int]]:
     """Groups ranks by a trait of their waits, the smallest group first. Ranks with an unknown trait are left out."""
     parts = defaultdict(list)
     for rank in ranks:
@@ -71,22 +76,15 @@ def _split(graph: WaitGraph, ranks: Sequence[int], trait: Callable[[Wait], Hasha
     return dict(sorted(parts.items(), key=lambda part: len(part[1])))
 
 
-def _minority(parts: Sequence[Sequence[int]]) -> list[int]:
-    *smaller, largest = sorted(parts, key=len)
-    return sorted(rank for part in smaller for rank in part) if len(largest) > len(smaller[-1]) else []
-
-
 def _judge_one_op(graph: WaitGraph, point: WaitPoint, lasted: float) -> Finding:
     wait = point.wait
     by_op = _split(graph, point.ranks, lambda each: each.op if each.op != "unknown" else None)
     if len(by_op) > 1:
         claim = f"ranks called different collectives as #{wait.position} of group {wait.group.name}"
-        return Finding("stall", "collective_mismatch", _minority(list(by_op.values())), lasted, claim)
-    by_size = _split(graph, point.ranks, lambda each: each.bytes if each.op in _EQUAL_SIZED else None)
+        return Finding("stall", "collective_mismatch", minority(list(by_op.values())), lasted, claim)
+    by_size = _split(graph, point.ranks, lambda each: each.bytes if each.op in EQUAL_SIZED else None)
     if len(by_size) > 1:
-        sizes = "; ".join(f"{size} bytes on {name_ranks(ranks)}" for size, ranks in list(by_size.items())[:3])
-        claim = f"ranks passed different sizes to {wait.op} #{wait.position} of group {wait.group.name}"
-        return Finding("stall", "collective_mismatch", _minority(list(by_size.values())), lasted, claim, [f"{sizes}."])
+        return of_sizes(by_size, wait.op, wait.position, wait.group.name, lasted)
     involved = [*point.ranks, *(op.peer for op in wait.transfers if op.peer is not None)]
     hosts = {graph.ranks[rank].host for rank in involved}
     claim = f"every rank has entered {next(iter(by_op), 'the same op')} #{wait.position} of group {wait.group.name}"
@@ -114,7 +112,7 @@ def _judge_cycle(graph: WaitGraph, component: Sequence[WaitPoint], lasted: float
     claim = "ranks wait for one another in different ops"
     culprits = fewest_to_blame(graph, component)
     if not culprits and len(component) == 2 and any(point.wait.transfers for point in component):
-        culprits = _minority([point.ranks for point in component])  # The peer waits with the rest.
+        culprits = minority([point.ranks for point in component])  # The peer waits with the rest.
     return Finding("stall", "collective_mismatch", culprits, lasted, claim)
 
 
@@ -128,7 +126,7 @@ def _judge_rendezvous(graph: WaitGraph, point: WaitPoint, lasted: float) -> Find
     parts = by_port if len(by_port) > 1 or point.unseen else by_address
     if len(parts) > 1:
         claim = f"ranks called {point.wait.op} with different addresses"
-        return Finding("stall", "rendezvous", _minority(list(parts.values())), lasted, claim, addresses)
+        return Finding("stall", "rendezvous", minority(list(parts.values())), lasted, claim, addresses)
     if point.unseen:
         return None
     claim = f"every rank is in {point.wait.op}, which does not return"

@@ -47,11 +47,11 @@ def is_victim(rank: Rank) -> bool:
     return False
 
 
-def _failed_ranks(graph: WaitGraph) -> list[Rank]:
+def failed_ranks(graph: WaitGraph) -> list[Rank]:
     return [rank for rank in graph.snapshot.ranks if rank.state == "failed" or (rank.live and rank.failure)]
 
 
-def _failure_age(rank: Rank) -> float:
+def failure_age(rank: Rank) -> float:
     if rank.failure is not None:
         return rank.failure.age_seconds
     return rank.exit.age_seconds + _EXIT_LAG_SECONDS if rank.exit else 0.0
@@ -63,10 +63,10 @@ def _cancelled_before(graph: WaitGraph, age_seconds: float) -> list[Rank]:
 
 
 def first_failure(graph: WaitGraph) -> Finding | None:
-    failed = _failed_ranks(graph)
+    failed = failed_ranks(graph)
     own = [rank for rank in failed if not is_victim(rank)]
-    first = max(own, key=lambda rank: (_signalled_alone(rank), _failure_age(rank)), default=None)
-    if first is None or (_cancelled_before(graph, _failure_age(first)) and not _signalled_alone(first)):
+    first = max(own, key=lambda rank: (_signalled_alone(rank), failure_age(rank)), default=None)
+    if first is None or (_cancelled_before(graph, failure_age(first)) and not _signalled_alone(first)):
         return None
     alike = {rank.rank: rank for rank in own if rank is first or _same_error(rank, first)}
     followers = [rank.rank for rank in failed if rank.rank not in alike]
@@ -148,7 +148,7 @@ def _left_too_soon(graph: WaitGraph, rank: Rank) -> bool:
 
 def victims_only(graph: WaitGraph) -> Finding | None:
     """Explains a job in which ranks have died of a failed collective, and no rank of an error of its own."""
-    victims = [rank for rank in _failed_ranks(graph) if is_victim(rank)]
+    victims = [rank for rank in failed_ranks(graph) if is_victim(rank)]
     exits = [rank.exit for rank in victims if rank.exit is not None]
     if not exits and not any(rank.state == "failed" and not rank.overdue for rank in victims):
         return None
@@ -157,7 +157,7 @@ def victims_only(graph: WaitGraph) -> Finding | None:
 
 
 def _blame_for(graph: WaitGraph, victims: Sequence[Rank], exits: Sequence[Exit]) -> Finding | None:
-    first_age, lasted = max(map(_failure_age, victims)), max((each.age_seconds for each in exits), default=0.0)
+    first_age, lasted = max(map(failure_age, victims)), max((each.age_seconds for each in exits), default=0.0)
     note = f"{capitalised(name_ranks([rank.rank for rank in victims]))} then failed in a collective."
     # Ranks that were terminated after a victim's exit only show the launcher's answer to that exit. On a part of a
     # job, though, the victim may have lost a node that was cancelled a moment sooner.

@@ -1,24 +1,27 @@
 """What does the verdict say? Puts a finding into words: who, where, who waits for them, and what to do next.
 
 The words that belong to one cause are in `model/causes.py`.
+`story.py` tells of the culprit, and `sides.py` of the other ranks.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.sides import other_sides
 from train_exporter.diagnosis.slowness import advice_for_healthy
-from train_exporter.diagnosis.where import awaited_worker, main_thread, training_thread, where_stopped, worker_frame
-from train_exporter.model.causes import CAUSES, Culprit
-from train_exporter.model.snapshot import Failure, Frame, Node, Process, Rank, Snapshot, Thread
+from train_exporter.diagnosis.status import seconds_to_last_call
+from train_exporter.diagnosis.story import next_step, story_of
+from train_exporter.diagnosis.where import awaited_worker, where_stopped, worker_frame
+from train_exporter.model.causes import CAUSES, NO_LINE, Culprit
+from train_exporter.model.snapshot import Frame, Node, Rank, Snapshot
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
-from train_exporter.model.wording import BLOCKERS, capitalised, counted, duration, name_hosts, name_ranks, place
+from train_exporter.model.wording import counted, duration, name_hosts, name_ranks, place
 
-RAISED = "Raised"  # opens the one line of a verdict that quotes an exception
-_MOST_WAITER_LINES = 3
-_DEVICE_ERROR = re.compile(r"\b(CUDA( driver)?|NCCL|HIP) error\b")
+_MOST_DETAILS = 9  # with the headline, the advice and the path of the evidence, a verdict has 12 lines
+_BUSY_GPU_RATIO = 0.1
 
 
 def explain(graph: WaitGraph, finding: Finding) -> Verdict:
@@ -40,8 +43,9 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     entry = CAUSES[finding.cause]
     may_be_work = finding.kind == "stall" and entry.may_be_work and bool(culprits)
     working = may_be_work and all(_is_working(rank) and rank.rank not in graph.waits for rank in culprits)
-    held_up = () if finding.kind == "slow" else waiters  # in a slow job, waits come and go with every step
-    urgent = min((each for each in held_up if each.timeout_seconds), key=_seconds_left, default=None)
+    # In a job that is slow or only communicates, waits come and go all the time.
+    held_up = () if finding.kind == "slow" or any(rank.only_communicates for rank in culprits) else waiters
+    urgent = min((each for each in held_up if each.timeout_seconds), key=attrgetter("seconds_left"), default=None)
 
     summary = f"{who}: {finding.cause}" + (f" in {place(where)}" if where else "")
     victims = [each for each in held_up if any(rank not in places for rank in each.ranks)]
@@ -50,8 +54,9 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     claim = finding.claim or f"{who} {entry.claim(_culprit(finding, culprits[0], _is_working(culprits[0])))}"
     details = [f"The odd one out is {who}."] if finding.claim and 0 < len(culprits) < len(graph.waits) else []
     if shown is not None:
-        details += _evidence(shown, where, finding)
+        details += _evidence(graph, shown, where, finding)
         details += _shortages(next((node for node in snapshot.nodes if node.host == shown.host), Node("")))
+    rest = [*finding.notes, *other_sides(graph, finding, held_up, shown)]
     return Verdict(
         finding.kind,
         finding.cause,
@@ -59,7 +64,7 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         waiters,
         timeout_seconds=urgent.timeout_seconds if urgent else None,
         lasted_seconds=finding.lasted_seconds,
-        page_after_seconds=_page_after(snapshot, finding, culprits, working),
+        page_after_seconds=_page_after(snapshot, finding, culprits, working, urgent),
         working=working,
         conclusive=finding.conclusive,
         cost_ratio=finding.cost_ratio,
@@ -67,8 +72,8 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         provisional=finding.provisional,
         summary=summary,
         headline=f"{_lead(snapshot, finding, culprits, urgent)}: {claim}.",
-        details=(*details, *finding.notes, *_waiter_lines(held_up, finding)),
-        advice=finding.advice or _advice(finding, _culprit(finding, shown or Rank(0), working)),
+        details=(*details[: max(_MOST_DETAILS - len(rest), 4)], *rest)[:_MOST_DETAILS],
+        advice=finding.advice or _advice(snapshot, finding, _culprit(finding, shown or Rank(0), working), where),
     )
 
 
@@ -85,9 +90,11 @@ def _culprit(finding: Finding, rank: Rank, working: bool) -> Culprit:
     return Culprit(finding.kind, rank, working, batch_lost, *grammar)
 
 
-def _advice(finding: Finding, culprit: Culprit) -> str:
-    entry = CAUSES[finding.cause]
-    if special := entry.special_advice(culprit):
+def _advice(snapshot: Snapshot, finding: Finding, culprit: Culprit, where: Frame | None) -> str:
+    entry, rank = CAUSES[finding.cause], culprit.rank
+    busy = finding.kind == "slow" or ((culprit.working or finding.kind == "near_timeout") and rank.phase != "compile")
+    from_story = "" if busy else next_step(snapshot, rank, finding.cause, where is not None)
+    if special := (not rank.loader_is_empty and entry.special_advice(culprit)) or from_story:
         return special
     if culprit.working:
         return (
@@ -98,23 +105,34 @@ def _advice(finding: Finding, culprit: Culprit) -> str:
         return "Pass a longer timeout= where that group is made (new_group does not inherit one), or share the work."
     if culprit.rank.suspended:
         return "Find what stopped it (a debugger, job control), and resume it with `kill -CONT`."
-    return entry.advice
+    return NO_LINE if where is None and "that line" in entry.advice else entry.advice
 
 
-def _page_after(snapshot: Snapshot, finding: Finding, culprits: Sequence[Rank], working: bool) -> float:
+def _page_after(
+    snapshot: Snapshot, finding: Finding, culprits: Sequence[Rank], working: bool, urgent: Waiters | None
+) -> float:
     if finding.kind == "near_timeout":
         return 0.0  # Half of the timeout has passed already, and the page must come before the rest does.
+    seconds = snapshot.page_after_seconds
     if working:
-        return max(snapshot.page_after_seconds, snapshot.grace_seconds - culprits[0].limit_seconds)
-    return snapshot.page_after_seconds
+        seconds = max(seconds, snapshot.grace_seconds - culprits[0].limit_seconds)
+    if urgent is not None and finding.kind == "stall":
+        left = seconds_to_last_call(urgent.waited_seconds, urgent.timeout_seconds or 0.0)
+        seconds = min(seconds, max(finding.lasted_seconds + left, 0.0))
+    return seconds
 
 
 def _is_working(rank: Rank) -> bool:
-    """The rank, or a loader worker that it waits for, computes or moves bytes."""
+    """The rank, its GPU, or a loader worker that it waits for, computes or moves bytes."""
+    if rank.suspended or rank.loader_is_empty or rank.only_communicates:
+        return False
+    # A GPU also shows as busy while it spins in a collective or in a kernel that does not end.
+    if rank.gpu and (rank.gpu.utilization_ratio or 0) >= _BUSY_GPU_RATIO and not (rank.pending or rank.device_stuck):
+        return True
     workers = rank.workers if rank.phase == "input" else ()
     if awaited := awaited_worker(rank):
         workers = (awaited[1],)
-    return not rank.suspended and any(process.working for process in (rank.process, *workers) if process)
+    return any(process.working for process in (rank.process, *workers) if process)
 
 
 def _waiters(graph: WaitGraph) -> tuple[Waiters, ...]:
@@ -129,10 +147,6 @@ def _waiters(graph: WaitGraph) -> tuple[Waiters, ...]:
     return tuple(sorted(waiters, key=lambda each: (len(each.ranks), each.ranks[0])))
 
 
-def _seconds_left(waiters: Waiters) -> float:
-    return (waiters.timeout_seconds or 0.0) - waiters.waited_seconds
-
-
 def _healthy_text(snapshot: Snapshot) -> str:
     states = Counter(rank.state for rank in snapshot.ranks)
     text = ", ".join(f"{counted(count, 'rank')} {state}" for state, count in states.most_common())
@@ -143,27 +157,14 @@ def _lead(snapshot: Snapshot, finding: Finding, culprits: Sequence[Rank], urgent
     if finding.kind == "slow":
         return f"Slow, at a cost of {finding.cost_ratio or 0:.0%} of step time"
     if finding.kind == "near_timeout":
-        return f"Timeout in {duration(_seconds_left(urgent) if urgent else 0)}"
+        return f"Timeout in {duration(urgent.seconds_left if urgent else 0)}"
     if finding.kind == "dead":
         return "Failed"
     idle = [rank.progress_age_seconds for rank in culprits or snapshot.ranks if rank.live]
     return f"Stalled for {duration(min(idle, default=finding.lasted_seconds))}"
 
 
-def _activity(process: Process, thread: Thread | None) -> str:
-    if process.state == "gone":
-        return "gone"
-    if process.state in ("stopped", "tracing-stop"):
-        return "suspended"
-    if process.working:
-        return "working"
-    if thread and thread.blocked_on:
-        return BLOCKERS[thread.blocked_on]
-    return "running" if process.state == "running" else "idle"
-
-
-def _evidence(rank: Rank, where: Frame | None, finding: Finding) -> Iterator[str]:
-    at = f" in {place(where)}" if where else ""
+def _evidence(graph: WaitGraph, rank: Rank, where: Frame | None, finding: Finding) -> Iterator[str]:
     if rank.gpu is not None and rank.gpu.fault:
         yield f"GPU {rank.gpu.uuid}: {rank.gpu.fault}{', which training outlived' if rank.gpu.outlived else ''}."
     queued = [op for op in rank.pending if op.queued]
@@ -171,30 +172,9 @@ def _evidence(rank: Rank, where: Frame | None, finding: Finding) -> Iterator[str
         yield f"Its CPU has issued {queued[0].op} #{queued[0].position}, but its GPU has not reached it."
     if finding.kind == "slow":
         yield from [f"The extra time goes to {place(where)}."] if where else []
-    elif rank.failure is not None:
-        message = quoted_line(rank.failure)
-        yield f"{RAISED}{at}: {rank.failure.type}" + (f": {message}" if message else "")
-    elif rank.live and rank.process is not None:
-        awaited = awaited_worker(rank) if finding.cause == "dataloader" else None
-        if awaited is not None:
-            number, worker = awaited
-            frame, thread = worker_frame(worker, libraries=True), main_thread(worker)
-            name = f"Worker {number} (pid {worker.pid})"
-            if frame or not thread:
-                yield f"{name} is {_activity(worker, thread)}" + (f" in {place(frame)}." if frame else ".")
-            else:
-                yield f"{name} is in none of your code, and its batch has not arrived. The rank waits{at}."
-        elif where or rank.process.threads:
-            activity = "waiting" if finding.claim else _activity(rank.process, training_thread(rank))
-            yield f"Rank {rank.rank} (pid {rank.process.pid}) is {activity}{at}."
-        if missing := (awaited[1] if awaited else rank.process).stacks_missing:
-            yield f"Stacks are missing: {missing}."
-
-
-def quoted_line(failure: Failure) -> str:
-    """A message's last line, as a loader's error follows its traceback; or a CUDA error, as general hints follow it."""
-    lines = failure.message.strip().splitlines() or [""]
-    return next((line for line in lines if _DEVICE_ERROR.search(line)), lines[-1])[:200]
+    else:
+        wait = graph.waits.get(rank.rank) if finding.claim else None
+        yield from story_of(graph.snapshot, rank, finding.cause, wait.frames if wait else None)
 
 
 def _shortages(node: Node) -> Iterator[str]:
@@ -204,21 +184,3 @@ def _shortages(node: Node) -> Iterator[str]:
     ):
         if free is not None and total and (free < 0.05 * total or free < 70 << 20):
             yield f"{name} on {node.host} is short: {free >> 20} of {total >> 20} MiB are free."
-
-
-def _waiter_lines(waiters: Sequence[Waiters], finding: Finding) -> Iterator[str]:
-    # With a culprit, the ops with the most ranks show what it costs. Without one, those with the fewest are suspect.
-    whom = ""
-    if finding.culprits and not finding.claim:
-        waiters = waiters[::-1]
-        whom = " for it" if len(finding.culprits) == 1 else " for them"
-    for each in waiters[:_MOST_WAITER_LINES]:
-        op = "a collective" if each.op == "unknown" else each.op
-        op += f" #{each.position}" if each.group and each.position else ""
-        op += f" of group {each.group}" if each.group not in ("", "0") else ""
-        if each.timeout_seconds:
-            left = _seconds_left(each)
-            op += f", which times out in {duration(left)}" if left > 0 else ", past its timeout"
-        yield f"{capitalised(name_ranks(each.ranks))} wait{'s' * (len(each.ranks) == 1)}{whom} in {op}."
-    if rest := sum(len(each.ranks) for each in waiters[_MOST_WAITER_LINES:]):
-        yield f"{rest} more ranks wait in other ops."

@@ -6,7 +6,7 @@ hardest evidence first, and `explain.py` puts the first finding into words.
 
 from collections.abc import Iterable
 
-from train_exporter.diagnosis import deadlocks, endings, roots
+from train_exporter.diagnosis import deadlocks, endings, mismatches, roots
 from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
@@ -18,8 +18,11 @@ from train_exporter.model.verdict import Verdict
 def diagnose(snapshot: Snapshot) -> Verdict:
     graph = WaitGraph(snapshot)
     finding = (
-        endings.first_failure(graph)
+        roots.waiting_launcher(graph)
+        or mismatches.fatal_sizes(graph)
+        or endings.first_failure(graph)
         or endings.missed_rank(graph)
+        or roots.endless_communication(graph)
         or roots.overdue_roots(graph)
         or endings.victims_only(graph)
         or deadlocks.deadlock(graph)

@@ -1,57 +1,53 @@
-"""What may a caller see who is not the job's user? The cause and the culprit's line, but no stack or exception text."""
+"""What may a caller see who is not the job's user? The cause and its lines, but no stack, path or exception text."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from train_exporter.diagnosis.explain import RAISED, quoted_line
-from train_exporter.diagnosis.where import main_thread, training_thread, user_frame, worker_frame, worker_own_frames
-from train_exporter.model.snapshot import Frame, Hotspot, Process, Rank, Snapshot, Thread
+from train_exporter.diagnosis.story import BLOCKED_ON, RAISED, quoted_line
+from train_exporter.diagnosis.where import child_own_frames, main_thread, nameable_frames, worker_own_frames
+from train_exporter.model.snapshot import Failure, Frame, Hotspot, Process, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 
 
 def redacted(snapshot: Snapshot) -> Snapshot:
-    """The snapshot without exception text, and with no frames but those that a verdict could name."""
+    """The snapshot without exception text, paths and addresses, and with no frames but those that a verdict names."""
     return replace(snapshot, ranks=tuple(_redacted_rank(rank) for rank in snapshot.ranks))
 
 
 def redacted_verdict(verdict: Verdict, snapshot: Snapshot) -> Verdict:
-    """The same conclusion without the message of any exception. `snapshot` is the one before redaction."""
+    """The same conclusion without those. `snapshot` is the one before redaction."""
     quotes = tuple(filter(None, {quoted_line(rank.failure) for rank in snapshot.ranks if rank.failure}))
     details = []
+    # A verdict can outlive the evidence that it quotes, so such lines are known by their form.
     for line in verdict.details:
-        # A verdict can outlive the exception that it quotes, so this line is known by its form: "Raised: TYPE: TEXT".
-        if line.startswith(RAISED):
+        if line.startswith(RAISED):  # "Raised in PLACE: TYPE: TEXT"
             details.append(": ".join(line.split(": ")[:2]))
-        elif not line.endswith(quotes):
+        elif not (line.startswith(BLOCKED_ON) or line.endswith(quotes)):
             details.append(line)
     return replace(verdict, details=tuple(details))
 
 
 def _redacted_rank(rank: Rank) -> Rank:
-    thread = training_thread(rank)
-    line = user_frame(thread.frames) if thread else None
     return replace(
         rank,
-        pending=tuple(replace(op, frames=_only(user_frame(op.frames))) for op in rank.pending),
-        failure=rank.failure and replace(rank.failure, message="", frames=_only(user_frame(rank.failure.frames))),
-        process=rank.process and _reduced(rank.process, thread, line, in_worker=False),
-        workers=tuple(_reduced(each, main_thread(each), _worker_line(each), in_worker=True) for each in rank.workers),
+        pending=tuple(replace(op, frames=nameable_frames(op.frames)) for op in rank.pending),
+        failure=_without_text(rank.failure),
+        handling=_without_text(rank.handling),
+        process=rank.process and _reduced(rank.process, list, rank.training_thread),
+        workers=tuple(_reduced(each, worker_own_frames) for each in rank.workers),
+        children=tuple(_reduced(each, child_own_frames) for each in rank.children),
+        ended_children=tuple(replace(each, failure=_without_text(each.failure)) for each in rank.ended_children),
     )
 
 
-def _reduced(process: Process, thread: Thread | None, frame: Frame | None, in_worker: bool) -> Process:
-    stacks = ((worker_own_frames(spot.frames) if in_worker else spot.frames, spot.share) for spot in process.profile)
+def _without_text(failure: Failure | None) -> Failure | None:
+    return failure and replace(failure, message="", frames=nameable_frames(failure.frames))
+
+
+def _reduced(process: Process, own: Callable[[Sequence[Frame]], list[Frame]], native_id: int | None = None) -> Process:
+    thread = main_thread(process, native_id)
     return replace(
         process,
-        threads=(replace(thread, name="", frames=_only(frame)),) if thread else (),
-        profile=tuple(Hotspot(_only(user_frame(frames)), share) for frames, share in stacks),
+        threads=(replace(thread, name="", target=None, frames=nameable_frames(own(thread.frames))),) if thread else (),
+        profile=tuple(Hotspot(nameable_frames(own(spot.frames)), spot.share) for spot in process.profile),
     )
-
-
-def _only(frame: Frame | None) -> tuple[Frame, ...]:
-    return (frame,) if frame else ()
-
-
-def _worker_line(worker: Process) -> Frame | None:
-    """A library's frame is kept and marked as one, or a worker that is stuck in a library would seem to be idle."""
-    frame = worker_frame(worker, libraries=True)
-    return worker_frame(worker) or (frame and replace(frame, file=f".../site-packages/{frame.file}"))

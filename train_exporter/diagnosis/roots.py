@@ -4,14 +4,17 @@ Such a rank is a root of the wait graph: it waits for nobody. It is the culprit 
 have used half of their op's timeout. The cause follows from its state and its phase.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import attrgetter
 
 from train_exporter.diagnosis.endings import is_victim
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
-from train_exporter.diagnosis.status import NEAR_TIMEOUT_SHARE
+from train_exporter.diagnosis.idle import Idleness, unlike_the_others
+from train_exporter.diagnosis.status import NEAR_TIMEOUT_SHARE, seconds_to_last_call
 from train_exporter.diagnosis.waits import collectives_over
-from train_exporter.model.causes import CAUSES, Cause
+from train_exporter.model.causes import CAUSES, LOOPBACK, NODES, Cause
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.wording import name_ranks
 
@@ -34,6 +37,8 @@ def _gravest_cause(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True
             return "frozen"
         if rank.rank in graph.awaited_at_init:
             return "rendezvous"
+        if rank.loader_is_empty:
+            return "dataloader"
         phase = rank.phase
         if not stalled and rank.recent_intervals:  # A rank that moves is in another phase at each look.
             lately = rank.recent_intervals[-1].phase_seconds
@@ -43,9 +48,37 @@ def _gravest_cause(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True
     return max(map(cause, ranks), key=lambda name: CAUSES[name].gravity)
 
 
-def stall_of(graph: WaitGraph, roots: Sequence[Rank]) -> Finding:
-    lasted = max(max(rank.overdue_seconds for rank in roots), 0.0)
+def stall_of(
+    graph: WaitGraph, roots: Sequence[Rank], overdue: Callable[[Rank], float] = attrgetter("overdue_seconds")
+) -> Finding:
+    lasted = max(*map(overdue, roots), 0.0)
     return Finding("stall", _gravest_cause(graph, roots), [rank.rank for rank in roots], lasted)
+
+
+def waiting_launcher(graph: WaitGraph) -> Finding | None:
+    for rank in graph.snapshot.ranks:
+        if (launching := rank.launching) is not None and rank.overdue:
+            nodes = f" for {launching.nodes.replace(':', ' to ')} nodes" if launching.nodes else ""
+            at = f" at {launching.address}" if launching.address else ""
+            claim = f"the launcher on {rank.host} is still in its rendezvous{nodes}{at}, and has started no rank"
+            is_local = launching.address.startswith(("127.", "localhost", "[::1]")) and launching.nodes not in ("", "1")
+            return Finding(
+                "stall", "rendezvous", (), rank.overdue_seconds, claim, advice=LOOPBACK if is_local else NODES
+            )
+    return None
+
+
+def endless_communication(graph: WaitGraph) -> Finding | None:
+    """Ranks whose collectives keep completing are named together, since at each look another one seems to wait."""
+    ranks = [rank for rank in graph.snapshot.ranks if rank.live]
+    polling = [rank for rank in ranks if rank.only_communicates]
+    if not polling or not all(rank.overdue for rank in ranks):
+        return None
+    lasted = min(rank.overdue_seconds for rank in ranks)
+    note = "Collectives go on completing, but there is no step, batch or forward pass."
+    # On a part of the job, these ranks may be serving peers that train.
+    culprits = [rank.rank for rank in polling]
+    return Finding("stall", "user_code", culprits, lasted, notes=[note], conclusive=graph.snapshot.complete)
 
 
 def overdue_roots(graph: WaitGraph) -> Finding | None:
@@ -55,11 +88,17 @@ def overdue_roots(graph: WaitGraph) -> Finding | None:
     unblocked = _waiting_for_nobody(graph) or _by_elimination(graph)
     if not any(rank.overdue for rank in unblocked):
         return None
-    roots = [rank for rank in unblocked if rank.overdue_seconds > -_TOGETHER_SECONDS]
+    idleness = Idleness(graph, unblocked)
+    suspects = idleness.not_waiting([rank for rank in unblocked if not rank.only_communicates])
+    if not any(idleness.overdue_seconds(rank) > 0 for rank in suspects):
+        return None
+    roots = [rank for rank in suspects if idleness.overdue_seconds(rank) > -_TOGETHER_SECONDS]
     roots = [rank for rank in roots if rank.rank in graph.awaited] or list(_furthest_behind(graph, roots))
     # A stuck GPU may be in a library's own communication kernel, which waits for peers and passes no process group.
     if on_host := [rank for rank in roots if rank.rank not in graph.stuck_devices]:
-        return stall_of(graph, on_host)
+        is_guess = not graph.waits and not any(rank.frozen for rank in on_host)
+        blamed, notes = unlike_the_others(on_host) if is_guess else (on_host, [])
+        return replace(stall_of(graph, blamed, idleness.overdue_seconds), notes=notes)
     if any(rank.rank not in graph.stuck_devices and rank.rank in graph.awaited for rank in unblocked):
         return None
     if len(roots) > 1 and len(roots) == sum(rank.live for rank in graph.snapshot.ranks):
@@ -104,7 +143,13 @@ def near_timeout(graph: WaitGraph) -> Finding | None:
     past_half = max((w.age_seconds - NEAR_TIMEOUT_SHARE * (w.timeout_seconds or 0) for w in timed), default=0.0)
     if past_half <= 0:
         return None
-    if roots := [rank for rank in _waiting_for_nobody(graph) if rank.rank in graph.awaited]:
+    unblocked = _waiting_for_nobody(graph)
+    if roots := Idleness(graph, unblocked).not_waiting([rank for rank in unblocked if rank.rank in graph.awaited]):
+        # A rank may be within a limit that is longer than the timeout. If it does not move, that must still page.
+        last = min(timed, key=lambda wait: seconds_to_last_call(wait.age_seconds, wait.timeout_seconds or 0))
+        is_late = seconds_to_last_call(last.age_seconds, last.timeout_seconds or 0) <= 0
+        if is_late and all(rank.progress_age_seconds > NEAR_TIMEOUT_SHARE * last.age_seconds for rank in roots):
+            return stall_of(graph, roots)
         return Finding("near_timeout", _gravest_cause(graph, roots, stalled=False), [r.rank for r in roots], past_half)
     if absent := [rank for rank in graph.snapshot.absent_ranks if rank not in graph.ranks]:
         return Finding("near_timeout", "rendezvous", absent, past_half, f"{name_ranks(absent)} has yet to join")

@@ -12,6 +12,11 @@ NEAR_TIMEOUT_SHARE = 0.5  # of an op's timeout; a wait that has used this much i
 _NEARLY_NEAR_TIMEOUT_SHARE = 0.9 * NEAR_TIMEOUT_SHARE
 
 
+def seconds_to_last_call(waited_seconds: float, timeout_seconds: float) -> float:
+    """How long a page can still wait if it is to arrive, through Prometheus too, before an op's timeout."""
+    return timeout_seconds - min(60.0, timeout_seconds / 4) - waited_seconds
+
+
 def is_stalled(rank: Rank, snapshot: Snapshot, verdict: Verdict) -> bool:
     if not rank.overdue:
         return False
@@ -19,7 +24,7 @@ def is_stalled(rank: Rank, snapshot: Snapshot, verdict: Verdict) -> bool:
         return verdict.page_due
     if verdict.conclusive and snapshot.complete:
         return False  # The whole job is in view and has no stall, so the rank waits for one that makes progress.
-    return rank.overdue_seconds >= max(snapshot.page_after_seconds, verdict.page_after_seconds)
+    return rank.overdue_seconds >= (verdict.page_after_seconds if verdict.is_stoppage else snapshot.page_after_seconds)
 
 
 def rank_statuses(snapshot: Snapshot, verdict: Verdict) -> list[str]:
@@ -49,6 +54,8 @@ def may_abort(snapshot: Snapshot, verdict: Verdict) -> bool:
     """Whether `on_stall=abort` may end the job: it is stalled, and its culprit is not visibly working."""
     if not verdict.is_stoppage or not verdict.page_due or verdict.working:
         return False
+    if verdict.lasted_seconds < snapshot.page_after_seconds:
+        return False  # A page may come early, to beat a timeout. The job keeps its chance to recover.
     # The loss of a rank is reason enough only if the other ranks can get nowhere without it.
     return verdict.kind == "stall" or all(rank.overdue for rank in snapshot.ranks if rank.live)
 

@@ -37,7 +37,7 @@ def claimed_local_size(environ: Mapping[str, str]) -> int | None:
     return number(environ, "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def identify(environ: Mapping[str, str], joining: str = "") -> Launch:
+def identify(environ: Mapping[str, str], joining: str = "", script: str = "") -> Launch:
     """Finds this process's job from its environment at start-up, and the HOST:PORT of the store it is `joining`."""
     launcher = find_launcher(environ)
     if joining and launcher.pid == os.getpid() and not _starts_own_ranks(environ):
@@ -46,7 +46,7 @@ def identify(environ: Mapping[str, str], joining: str = "") -> Launch:
         environ = {**environ, "RANK": "0", "MASTER_ADDR": host or "localhost", "MASTER_PORT": port}
         launcher = find_launcher(environ)
     multi_node = _multi_node(environ, launcher)
-    job, name_agreed = job_name(environ, launcher, _script(), multi_node)
+    job, name_agreed = job_name(environ, launcher, script or _script(), multi_node)
     return Launch(
         key=launcher.key,
         launcher_pid=launcher.pid,

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -74,13 +74,13 @@ def _process(kind: Kind, pid: int, environ: Mapping[str, str]) -> Launcher:
     stat = procfs.stat_or_none(pid)  # the start time tells the launcher from a later process with the same pid
     # Containers that share the host's network share abstract sockets too, but not their pids.
     key = f"process {pid} {stat.started if stat else ''} {namespace}"
-    return Launcher(kind, key, pid, _options(pid, environ) if kind in ("torchrun", "mpi") else {})
+    return Launcher(kind, key, pid, command_options(pid, environ, _OPTIONS) if kind in ("torchrun", "mpi") else {})
 
 
-def _options(pid: int, environ: Mapping[str, str]) -> dict[str, str]:
+def command_options(pid: int, environ: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
     """The launcher's options, from its command line or else from the PET_* variables that torchrun reads."""
     line, found = procfs.read_or_empty(f"/proc/{pid}/cmdline"), {}
-    for name in _OPTIONS:
+    for name in names:
         given = re.search(rf"\0--{name.replace('_', '[-_]')}[=\0]([^\0]*)", line)
         value = given[1] if given else environ.get(f"PET_{name.upper()}")
         if value:

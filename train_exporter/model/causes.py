@@ -7,7 +7,8 @@ import signal
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from train_exporter.model.snapshot import Rank
+from train_exporter.model.snapshot import Blocker, Rank
+from train_exporter.model.wording import ending
 
 Kind = Literal["healthy", "stall", "dead", "slow", "near_timeout"]
 # The keys of `CAUSES`, and "none" for a healthy job. Both mypy and the reader of incident files refuse any other name.
@@ -55,6 +56,21 @@ SLOW_DEVICE = "Compare that GPU's clocks with its peers' (nvidia-smi -q -d CLOCK
 _ENDLESS_KERNEL = (
     "Look for an Xid in dmesg. To find the kernel's line, run again with CUDA_LAUNCH_BLOCKING=1, or attach cuda-gdb."
 )
+LOOPBACK = (
+    "Other machines cannot reach that address. Give all nodes the same reachable --master-addr or --rdzv-endpoint."
+)
+NODES = "Check that all nodes have started, with the same address, --nnodes and --rdzv-id, and can reach that address."
+NO_LINE = "No line of your code shows. Read that process's stacks in the incident file, or run `py-spy dump --native`."
+ADVICE_BY_BLOCKER: dict[Blocker | None, str] = {
+    "terminal": "Answer the prompt, or give the program its answer in advance, as by a variable or a flag.",
+    "socket": "Check the service at the other end, and give the request a timeout.",
+    "pipe": "Find why nothing reads or writes the other end of that pipe.",
+    "disk": "Check that file's storage: a mount that does not answer blocks without an error.",
+    "file_lock": "End the lock's holder or let it finish, and take the lock with a timeout.",
+    "child": "Find what that child waits for, and give the wait for it a timeout.",
+    "store": "Find the rank that was to set that key, and why it has not.",
+    "lock": "Find the thread or process that was to release that lock or serve that queue.",
+}
 SAME_ERROR = "Fix that error. Look at what all ranks share: the code, its settings, the data or the storage."
 _ABORTED_ITSELF = "Read the end of that rank's stderr. Native code aborted it, as NCCL's watchdog does on a CUDA error."
 _STRAY_SIGNAL = (
@@ -73,14 +89,16 @@ def _dead_claim(c: Culprit) -> str:
     status = c.rank.exit.status if c.rank.exit else None
     if c.rank.exit is not None and c.rank.exit.oom_killed:
         return "was killed for lack of memory"
-    if status is not None and -status in signal.valid_signals() and -status < signal.SIGRTMIN:
-        return f"was killed by {signal.Signals(-status).name}"
+    if status is not None and status < 0:
+        return ending(status)
     if status is not None and _signalled_alone(c):
         return f"handled a signal to stop, and exited with status {status}"
     return "ended without a word"
 
 
 def _exited_early_claim(c: Culprit) -> str:
+    if c.rank.failure is not None and c.rank.failure.lost_worker:
+        return "lost a DataLoader worker"
     if c.rank.failure is not None:
         return f"raised {c.rank.failure.type}" + (f", and {c.has} not exited" if c.rank.live else "")
     status = c.rank.exit.status if c.rank.exit else None
@@ -95,7 +113,11 @@ def _gpu_claim(c: Culprit) -> str:
 
 def _user_code_claim(c: Culprit) -> str:
     doing = "busy" if c.kind == "near_timeout" or c.working else "stuck"
-    phases = {"startup": "while starting", "finishing": "while finishing", "compile": "in torch.compile"}
+    if c.rank.only_communicates:
+        return f"{c.is_} in a loop that only communicates"
+    phases = {"finishing": "while exiting" if c.rank.returned else "while finishing", "compile": "in torch.compile"}
+    if c.rank.state == "starting":
+        phases["startup"] = "while starting"
     elsewhere = f"in phase {c.rank.declared_phase}" if c.rank.declared_phase else f"in {c.its} own code"
     return f"{c.is_} {doing} {phases.get(c.rank.phase, elsewhere)}"
 
@@ -141,7 +163,9 @@ CAUSES: dict[Cause, CauseEntry] = {
     ),
     "dataloader": CauseEntry(
         "Look at what that line waits for: storage, a lock held across a fork, or a request with no timeout.",
-        lambda c: f"{c.is_} waiting for {c.its} DataLoader",
+        lambda c: (
+            f"{c.has} an empty DataLoader" if c.rank.loader_is_empty else f"{c.is_} waiting for {c.its} DataLoader"
+        ),
         gravity=30,
         may_be_work=True,
         special_advice=_dataloader_advice,

@@ -8,7 +8,7 @@ is how files and nodes of an older release stay readable.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
 
@@ -17,8 +17,10 @@ from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
 State = Literal["starting", "running", "finishing", "finished", "cancelled", "failed"]
 
-# What the kernel has a thread waiting for. "futex" is a wait that may be a lock, a collective or a device.
-Blocker = Literal["lock", "futex", "pipe", "socket", "disk", "file_lock", "sleep", "child", "terminal", "poll"]
+# What the kernel has a thread waiting for. "futex" is a wait that may be a lock, a collective or a device, and "store"
+# is one for a key of a torch.distributed store.
+Blocker = Literal["lock", "futex", "pipe", "socket", "disk", "file_lock", "sleep", "child", "terminal", "poll", "store"]
+Polled = Literal["file", "condition"]  # what a loop that sleeps keeps checking
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,9 @@ class Thread:
     native_id: int | None = None
     blocked_on: Blocker | None = None  # None while it runs, or where the kernel does not tell
     holds_gil: bool = False
+    target: str | None = None  # the path, pipe or address that it is blocked on; as private as a stack
+    other_end: int | None = None  # the pid that holds that lock, that has that pipe's other end, or that it waits for
+    polls_for: Polled | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +61,11 @@ class Process:
     read_bytes: int | None = None  # through read and write calls, pipes included
     written_bytes: int | None = None
     working: bool = False  # it has lately computed, or moved more bytes than logging would
+    transferring: bool = False  # its training thread, or the threads or sockets that it waits for, just moved bytes
     threads: tuple[Thread, ...] = ()  # taken only when something looks wrong
     stacks_missing: str | None = None  # why `threads` is empty or partial
     profile: tuple[Hotspot, ...] = ()  # taken only when the job looks slow
+    name: str = ""  # of its program; read only for a rank's children
 
     @property
     def has_stacks(self) -> bool:
@@ -96,6 +103,7 @@ class Group:
     runs_ahead: bool = False  # calls return before the op has run, as on NCCL
     readable: bool = True  # False where completions cannot be seen, as under blocking wait or on an unknown backend
     queued: int = 0  # how many of the entered collectives the GPU has yet to reach
+    side_position: int = 0  # of the last collective that a side thread of the script has entered
 
     def ranks(self) -> Iterator[int]:
         return chain.from_iterable(range(*run) for run in self.members)
@@ -123,6 +131,7 @@ class PendingOp:
     timeout_seconds: float | None = None
     queued: bool = False  # the CPU has issued it, and the GPU has yet to reach it
     frames: tuple[Frame, ...] = ()  # the line that issued it, for the oldest ops on a GPU
+    backward_pass: int = 0  # the number of the backward pass that issued it, if one did
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +164,27 @@ class Failure:
     frames: tuple[Frame, ...] = ()
     age_seconds: float = 0.0
     from_peer: bool = False  # a collective failed or timed out, so the fault lies elsewhere
+    lost_worker: str | None = None  # torch raised it for a loader worker's death: "(pid 12) was killed by ..."
+
+
+@dataclass(frozen=True, slots=True)
+class EndedChild:
+    """A child process of a rank that ended at about the time when the rank stopped."""
+
+    pid: int
+    name: str = ""
+    age_seconds: float = 0.0
+    status: int | None = None  # the exit code, or minus the signal
+    failure: Failure | None = None  # known for a child that multiprocessing has forked
+
+
+@dataclass(frozen=True, slots=True)
+class Launching:
+    """A launcher such as torchrun that has started no rank yet, since it waits for the other nodes."""
+
+    address: str = ""
+    nodes: str = ""  # as the user wrote it: "2" or "2:4"
+    timeout_seconds: float | None = None  # if the user has given one
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,12 +290,18 @@ class Rank(BoardValues):
     step_age_seconds: float = 0.0  # since the last step, or since the start
     heartbeat_age_seconds: float = 0.0  # grows while the GIL is held or the process is stopped
     limit_seconds: float = 15.0  # the limit that applies to this rank now
+    only_communicates: bool = False  # its collectives go on completing, but it has done nothing else for `grace`
+    empty_epochs: int = 0  # how often a loader has ended since its last progress
+    attached: bool = True  # False for a process that is seen from outside only, since it has yet to act like a rank
+    launching: Launching | None = None  # such a process may be the launcher itself
 
     groups: tuple[Group, ...] = ()
     links: tuple[PeerCounts, ...] = ()
     pending: tuple[PendingOp, ...] = ()  # oldest first
-    last_ops: tuple[PastOp, ...] = ()  # oldest first; detailed snapshots only
+    last_ops: tuple[PastOp, ...] = ()  # oldest first; in detailed snapshots, and once a rank has died
+    last_awaited: PendingOp | None = None  # the op that it blocked in last, though that may have failed; likewise
     in_backward: bool = False
+    backward_passes: int = 0
     idle: bool = False  # at a notebook's or REPL's prompt
     rendezvous: Rendezvous | None = None
     rendezvous_calls: int = 0
@@ -273,6 +309,7 @@ class Rank(BoardValues):
     returned: bool = False  # its main thread has ended, though the process may live on
     told_to_stop: bool = False  # by Ctrl-C or a scheduler's signal
     failure: Failure | None = None
+    handling: Failure | None = None  # the exception whose `except` block it has been in for a while
     exit: Exit | None = None  # set once the process is gone
 
     process: Process | None = None
@@ -280,6 +317,8 @@ class Rank(BoardValues):
     workers: tuple[Process, ...] = ()  # of the loader read last, by worker id
     awaited_worker: int | None = None  # index into `workers`
     loader_cpu_seconds: float | None = None  # of all the workers that it has had, as far as they were seen
+    children: tuple[Process, ...] = ()  # other than loader workers; read only when it is stuck
+    ended_children: tuple[EndedChild, ...] = ()
     gpu: Gpu | None = None
 
     # The window that slowness is judged on, cut into three, oldest first. It is empty until the rank is that old.
@@ -293,7 +332,7 @@ class Rank(BoardValues):
 
     @property
     def pids_with_stacks(self) -> list[int]:
-        return [process.pid for process in (self.process, *self.workers) if process and process.has_stacks]
+        return [each.pid for each in (self.process, *self.workers, *self.children) if each and each.has_stacks]
 
     @property
     def overdue_seconds(self) -> float:
@@ -303,6 +342,11 @@ class Rank(BoardValues):
     @property
     def overdue(self) -> bool:
         return self.overdue_seconds > 0
+
+    @property
+    def loader_is_empty(self) -> bool:
+        """Whether its loop keeps starting epochs that bring no batch. A script may skip a few empty loaders."""
+        return self.empty_epochs > 5
 
     @property
     def gpu_failed(self) -> bool:
@@ -348,6 +392,10 @@ class Snapshot:
     silent_hosts: tuple[str, ...] = ()  # hosts that were asked and gave no answer
     page_after_seconds: float = 120.0
     grace_seconds: float = 900.0
+
+    def of_attached(self) -> Snapshot:
+        """Without the processes that are seen from outside only, of which there is nothing to count."""
+        return replace(self, ranks=tuple(rank for rank in self.ranks if rank.attached))
 
     @property
     def complete(self) -> bool:

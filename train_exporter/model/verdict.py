@@ -24,6 +24,10 @@ class Waiters:
     waited_seconds: float = 0.0  # the longest among them
     timeout_seconds: float | None = None
 
+    @property
+    def seconds_left(self) -> float:
+        return (self.timeout_seconds or 0.0) - self.waited_seconds
+
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
@@ -33,7 +37,7 @@ class Verdict:
     waiters: tuple[Waiters, ...] = ()  # filled for healthy jobs too
     timeout_seconds: float | None = None
     lasted_seconds: float = 0.0  # since the stall limit ran out, or the rank ended
-    page_after_seconds: float = 0.0  # the setting `page_after`, or longer for a culprit that is visibly working
+    page_after_seconds: float = 0.0  # the setting; more for a culprit that is visibly working, less before a timeout
     working: bool = False  # the culprit is visibly working, and must never be aborted
     # The snapshot holds the culprit or every rank. If it does not, its ranks may be waiting for a healthy peer
     # elsewhere, so the verdict is saved as evidence, but nothing is printed, sent or aborted, and nobody is blamed.

@@ -1,5 +1,6 @@
 """Ranks, durations and places as people say them."""
 
+import signal
 from collections.abc import Iterable, Sequence
 
 from train_exporter.model.snapshot import Frame
@@ -13,8 +14,9 @@ BLOCKERS: dict[str, str] = {
     "file_lock": "blocked on a file lock",
     "sleep": "sleeping",
     "child": "waiting for a child process",
-    "terminal": "blocked on the terminal",
+    "terminal": "blocked on the terminal, as for typed input",
     "poll": "waiting for an event",
+    "store": "waiting in a store",
 }
 
 
@@ -57,6 +59,14 @@ def duration(seconds: float) -> str:
 
 def place(frame: Frame) -> str:
     return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})"
+
+
+def ending(status: int) -> str:
+    """How a process ended, given its exit code or minus its signal."""
+    if status >= 0:
+        return f"exited with status {status}"
+    named = -status in signal.valid_signals() and -status < signal.SIGRTMIN
+    return f"was killed by {signal.Signals(-status).name if named else f'signal {-status}'}"
 
 
 def capitalised(text: str) -> str:

@@ -29,6 +29,7 @@ class Context:
         self.recorder: Recorder | None = None
         self.sees_backward = False  # the probe of backward passes has been installed
         self.early_backward_at = 0.0  # when the last backward pass before activation began
+        self.child_failure_page: Any = None  # of the rank that this process is, or was forked from
         self.error_counts: dict[str, int] = {}
         self.first_errors: dict[str, str] = {}
 

@@ -19,7 +19,7 @@ from train_exporter.rank import manual
 from train_exporter.rank.context import Context
 from train_exporter.rank.housekeeping import Housekeeper
 from train_exporter.rank.patching import Patches
-from train_exporter.rank.probes import endings, registry
+from train_exporter.rank.probes import child_failures, endings, registry
 from train_exporter.rank.probes.collectives.groups import publish_identity
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.signals import Signals
@@ -120,9 +120,11 @@ class Exporter:
 
     def child_returned(self, error: BaseException | None) -> None:
         """This process is a multiprocessing child, and its target has ended with this exception or none."""
-        if (recorder := self.context.recorder) is not None:
-            with self.context.guard("lifecycle"):
+        with self.context.guard("lifecycle"):
+            if (recorder := self.context.recorder) is not None:
                 endings.record_return(recorder, error)
+            else:
+                child_failures.report(self.context, error)
 
     def _shut_down_if_child(self) -> None:
         """A multiprocessing child may leave by os._exit, which skips atexit."""

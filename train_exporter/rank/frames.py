@@ -3,9 +3,9 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from train_exporter.rank.torch_compat import C10D
 
@@ -13,6 +13,7 @@ MOST_FRAMES = 64
 _MOST_DEPTH = 24
 _TORCH_OR_US, _LIBRARY, _SCRIPT = range(3)
 
+Found = TypeVar("Found")
 CallSite = Sequence[tuple[CodeType, int]]  # innermost first, with bytecode offsets, which are cheaper than lines
 
 
@@ -21,12 +22,22 @@ def describe_frame(frame: FrameType, line: int | None) -> tuple[str, str, int]:
 
 
 def current_frames() -> dict[int, FrameType]:
+    return _of_all_threads(sys._current_frames)
+
+
+def handled_exception(thread: int) -> BaseException | None:
+    """The exception whose `except` or `finally` block the thread is in."""
+    found: Any = _of_all_threads(sys._current_exceptions).get(thread)
+    return found[1] if isinstance(found, tuple) else found  # type: ignore[no-any-return]  # a tuple before Python 3.12
+
+
+def _of_all_threads(read: Callable[[], Found]) -> Found:
     """Garbage collection in here can deadlock Python 3.11: https://github.com/python/cpython/issues/106883"""
     collecting = gc.isenabled() and sys.version_info[:2] == (3, 11)
     if collecting:
         gc.disable()
     try:
-        return sys._current_frames()
+        return read()
     finally:
         if collecting:
             gc.enable()

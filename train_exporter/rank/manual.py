@@ -13,7 +13,7 @@ from train_exporter.model.vocabulary import EVENT_PHASE, PHASES
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.probes.batch_sizes import leading_size
-from train_exporter.rank.probes.loader import begin_wait, count_batch, end_wait
+from train_exporter.rank.probes.loader import begin_wait, count_batch, count_end, end_wait
 from train_exporter.rank.proxy import proxy_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import uncompiled
@@ -71,6 +71,9 @@ class Phase(ContextDecorator):
         context = self._find_context()
         if context is None or (recorder := context.recorder or context.activate()) is None:
             return
+        # Phases describe the training thread. Before the first step, any thread may turn out to be that one.
+        if get_ident() != recorder.training_thread and recorder.slots[layout.STEPS]:
+            return
         limit_seconds = 0.0
         with context.guard("lifecycle"):
             limit_seconds = 0.0 if self._limit_seconds is None else _limit(self._limit_seconds)
@@ -106,8 +109,9 @@ def _phase_index(recorder: Recorder, name: str) -> int:
 
 
 def _publish_declared(recorder: Recorder) -> float:
-    slots, declared = recorder.slots, recorder.declared
-    slots[layout.PROGRESS_AT] = now = monotonic()
+    slots, declared, now = recorder.slots, recorder.declared, monotonic()
+    if get_ident() == recorder.training_thread:
+        slots[layout.PROGRESS_AT] = now
     slots[layout.DECLARED_PHASE] = declared[-1][0] if declared else 0
     slots[layout.DECLARED_LIMIT] = next((limit for _, limit in reversed(declared) if limit), 0)
     recorder.update_default_phase(now)
@@ -127,6 +131,9 @@ def _next_batch(context: Context, iterator: Iterator[Batch]) -> Batch:
     recorder.manual_input |= entered
     try:
         batch = next(iterator)
+    except StopIteration:
+        count_end(recorder)
+        raise
     finally:
         now = monotonic()
         end_wait(recorder, entered, now)

@@ -36,6 +36,14 @@ class Private:
 RUN_BACKWARD = Private("torch.autograd.graph:_engine_run_backward")  # both `backward` and `grad` call it
 CURRENT_GRAPH_TASK = Private("torch._C:_current_graph_task_id")  # returns -1 outside a backward pass
 INIT_OPTIMIZER_STATE = Private("torch.distributed.checkpoint.state_dict:_init_optim_state")
+# A frame of one of these functions is one call of a module, or of a compiled function.
+FORWARD_CALLS = frozenset({"_wrapped_call_impl", "compile_wrapper"})
+
+
+def has_made_optimizer(kind: type) -> bool:
+    """`kind` is `torch.optim.Optimizer`. Its constructor wraps the subclass's `step`, and marks that as hooked."""
+    return hasattr(vars(kind).get("step"), "hooked") or any(map(has_made_optimizer, type.__subclasses__(kind)))
+
 
 # DataLoader. The functions take its iterator.
 

@@ -6,9 +6,12 @@ memory lock, which a rank that is stuck in a driver can hold for ever. Read thos
 
 import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 _TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
+_MOST_DESCRIPTORS = 2048
 # Other errors, such as running out of descriptors, say nothing about the process and must not pass for its death.
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
@@ -23,6 +26,7 @@ class Stat(NamedTuple):
     threads: int
     started: int  # in clock ticks since boot; together with the pid, it identifies a process
     wait_status: int | None  # how a zombie ended, encoded as by waitpid
+    name: str = ""
 
     @property
     def dead(self) -> bool:
@@ -52,7 +56,8 @@ def read_or_empty(path: str) -> str:
 
 def stat(folder: str) -> Stat | None:
     """The counters of the process or thread with this folder in /proc, or None if it is gone. Raises as `read` does."""
-    fields = read(f"{folder}/stat").rpartition(")")[2].split()  # the name before them may hold spaces and brackets
+    head, _, rest = read(f"{folder}/stat").rpartition(")")  # the name may hold spaces and brackets
+    fields = rest.split()
     if len(fields) < 20:
         return None
     return Stat(
@@ -65,6 +70,7 @@ def stat(folder: str) -> Stat | None:
         int(fields[17]),
         int(fields[19]),
         int(fields[49]) if fields[0] == "Z" and len(fields) > 49 else None,
+        head.partition("(")[2],
     )
 
 
@@ -89,6 +95,37 @@ def ancestors(pid: int) -> list[int]:
         pid = process.parent
         found.append(pid)
     return found
+
+
+def children(pid: int, threads: Iterable[int] = ()) -> list[int]:
+    """The children that these threads of a process have started, by default all its threads, oldest first."""
+    lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads or thread_ids(pid))
+    return [int(child) for listed in lists for child in listed.split()]
+
+
+def descendants(pid: int, most: int = 64) -> list[int]:
+    """The nearest come first."""
+    found = children(pid)
+    for each in found:  # grows while it is walked
+        if len(found) < most:
+            found += children(each)
+    return found[:most]
+
+
+def descriptors(pid: int) -> dict[str, str]:
+    """What each open descriptor of a process links to, by the link's path. It never raises."""
+    found = {}
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
+            with suppress(OSError):
+                found[f"/proc/{pid}/fd/{name}"] = os.readlink(f"/proc/{pid}/fd/{name}")
+    return found
+
+
+def runs_python(pid: int) -> bool:
+    with suppress(OSError):
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return False
 
 
 def thread_ids(pid: int) -> list[int]:

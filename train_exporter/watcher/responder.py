@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from train_exporter.diagnosis.status import may_abort
-from train_exporter.model.incident import Incident
+from train_exporter.model.incident import Incident, Outcome
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.wording import duration
@@ -60,8 +60,11 @@ class Responder:
         self._notify(incident, snapshot, self.tracker.verdict)
         self._maybe_abort(self.tracker.verdict, snapshot, now)
 
+    def close(self, snapshot: Snapshot, outcome: Outcome, now: float) -> None:
+        self._end(self.tracker.close(snapshot, outcome), now)
+
     def restarted(self, snapshot: Snapshot, now: float) -> None:
-        self._end(self.tracker.close(snapshot, "restarted"), now)
+        self.close(snapshot, "restarted", now)
         self.tracker, self._over, self._aborted = Tracker(), False, False
 
     def job_over(self, snapshot: Snapshot, now: float) -> None:
@@ -69,7 +72,7 @@ class Responder:
         incident, self._over = self.tracker.open, True
         if incident is not None and self.tracker.verdict.kind == "dead":
             self._notify(incident, snapshot, replace(self.tracker.verdict, page_after_seconds=0.0))
-        self._end(self.tracker.close(snapshot, "ended"), now)
+        self.close(snapshot, "ended", now)
 
     def flush(self, seconds: float) -> None:
         self._store.flush(seconds)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from train_exporter.board.reader import Identity
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.launch.identity import Launch
 from train_exporter.launch.job_names import digest
@@ -36,7 +37,8 @@ if TYPE_CHECKING:  # these are imported only if they are turned on, which saves 
 
 
 class Session:
-    def __init__(self, launch: Launch, settings: Settings, first: Member, console: Console) -> None:
+    def __init__(self, launch: Launch, settings: Settings, first: Member | None, console: Console) -> None:
+        """`first` is the first rank to attach. It is None in the watcher of a command that has no rank yet."""
         self.launch, self._settings, self._console = launch, settings, console
         self._lock = threading.RLock()  # scrapes read the job from the server's threads
         self.health = Health(console.write)
@@ -44,11 +46,13 @@ class Session:
         self.job = LocalJob(settings.job or self._unique_name(), launch, settings, self.health)
         self.responder = Responder(self.job, settings, self.health, console)
         self.endpoint = Endpoint(settings, self.health, self.observe)
-        self.port = Port(settings, launch, first.board.identity, self.health)
+        self.port = Port(settings, launch, first.board.identity if first else Identity(), self.health)
         self._goodput = Goodput()
         self._announced = False
         self._discovery: DiscoveryEntry | None = None
-        self._otlp = self._start_otlp(first.pid)
+        self._otlp = self._start_otlp(first.pid) if first else None
+        if first is not None:
+            self.job.gpus.start()
 
     def _start_otlp(self, pid: int) -> Otlp | None:
         config = read_config(os.environ, in_rank=self._settings.serve == "rank")
@@ -111,7 +115,9 @@ class Session:
 
     def tick(self) -> bool:
         """Reads the job, judges it and acts. Returns True if a stall may be near, so that the next tick comes soon."""
-        if self.port.open(self.endpoint, time.monotonic()):
+        # Before there is a rank, the port is left free for the ranks' own watcher unless there is trouble to show.
+        serves = self.job.command is None or self.responder.tracker.open is not None
+        if serves and self.port.open(self.endpoint, time.monotonic()):
             self._publish()
         self._announce()
         with self._lock, self.health.guard("diagnosis"):
@@ -119,9 +125,9 @@ class Session:
             snapshot, members = self._snapshot(now), self.job.roster.ranks
             self.job.remember(snapshot, now)
             verdict = diagnose(snapshot)
-            self.job.evidence.gather(members.values(), snapshot.ranks, verdict, now)
+            self.job.gather_evidence(snapshot, verdict, now)
             self.responder.update(snapshot, verdict, now)
-            shown = self.responder.tracker.verdict
+            snapshot, shown = snapshot.of_attached(), self.responder.tracker.verdict
             with self.health.guard("goodput"):
                 ratio = communication_ratio([member.decoder.last_ops(now, most=16) for member in members.values()])
                 self._goodput.update(snapshot, shown, now, ratio)
@@ -165,6 +171,11 @@ class Session:
             self.responder.job_over(self._last_look(now := time.monotonic()), now)
         if self._otlp is not None:
             self._otlp.job_over()
+
+    def ranks_came(self) -> None:
+        """Ends the watch over a start-up. The ranks have a watcher of their own."""
+        with self._lock:
+            self.responder.close(self._snapshot(now := time.monotonic()), "resumed", now)
 
     def withdraw(self) -> None:
         if self._discovery is not None:

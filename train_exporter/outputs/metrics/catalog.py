@@ -27,6 +27,7 @@ def collect(
     snapshot: Snapshot, verdict: Verdict, compact: str = "auto", metrics: Sequence[Metric] = METRICS
 ) -> list[tuple[Metric, list[Point]]]:
     """Returns each metric that has points. One whose reader raises is left out, and shows as a failed collector."""
+    snapshot = snapshot.of_attached()
     view = View(snapshot, verdict, compact == "on" or (compact == "auto" and snapshot.world_size > COMPACT_ABOVE_RANKS))
     job = _text(snapshot.job)
     hosts = [node.host for node in snapshot.nodes] or [rank.host for rank in snapshot.ranks]

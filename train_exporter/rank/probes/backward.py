@@ -5,7 +5,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from train_exporter.board.layout import COMPILING, IN_BACKWARD, PROGRESS_AT
+from train_exporter.board.layout import BACKWARD_PASSES, COMPILING, IN_BACKWARD, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPUTE, EVENT_BACKWARD
 from train_exporter.rank.context import Context
 from train_exporter.rank.torch_compat import RUN_BACKWARD, uncompiled
@@ -29,6 +29,7 @@ def install(context: Context) -> None:
             if recorder.in_backward or slots[COMPILING]:
                 return run_backward(*args, **kwargs)
             slots[PROGRESS_AT] = recorder.worked_at = began = monotonic()
+            slots[BACKWARD_PASSES] += 1.0
             if get_ident() != recorder.training_thread and recorder.phase == recorder.default_phase:
                 recorder.set_training_thread()
             if recorder.stage != COMPUTE:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from inspect import CO_NESTED
+from threading import get_ident
 from time import monotonic
 from types import CodeType, FunctionType
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from train_exporter.board.layout import COMPILES, COMPILING, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPILE
 from train_exporter.rank.context import Context
+from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import COMPILE_CALLBACKS, never_compile
 
 _CALLING_USER_CODE = (".manual", ".proxy", ".patching")
@@ -52,11 +54,17 @@ def _code_in(value: object, module: str) -> Iterator[CodeType]:
 def _time_compiles(context: Context, handler: Any) -> None:
     depth, entered = 0, False
 
+    def note_progress(recorder: Recorder) -> float:
+        now = monotonic()
+        if get_ident() == recorder.training_thread or recorder.in_backward:
+            recorder.slots[PROGRESS_AT] = now
+        return now
+
     def started(*_: object) -> None:
         nonlocal depth, entered
         depth += 1
         if depth == 1 and (recorder := context.recorder) is not None:
-            recorder.slots[PROGRESS_AT] = now = monotonic()
+            now = note_progress(recorder)
             recorder.slots[COMPILING] = 1
             recorder.slots[COMPILES] += 1
             entered = recorder.enter(COMPILE, now)
@@ -65,7 +73,7 @@ def _time_compiles(context: Context, handler: Any) -> None:
         nonlocal depth, entered
         depth = max(depth - 1, 0)
         if depth == 0 and (recorder := context.recorder) is not None:
-            recorder.slots[PROGRESS_AT] = now = monotonic()
+            now = note_progress(recorder)
             recorder.slots[COMPILING] = 0
             if entered:
                 recorder.leave(now)

@@ -3,8 +3,10 @@
 import re
 from time import monotonic
 from traceback import walk_tb
+from typing import Any
 
 from train_exporter.board import layout
+from train_exporter.board.board import Board
 from train_exporter.rank.frames import MOST_FRAMES, describe_frame
 from train_exporter.rank.recorder import Recorder
 
@@ -24,6 +26,7 @@ _PEER_ERROR_TEXTS = (
 _PEER_ERROR_TYPES = ("DistNetworkError", "DistStoreError")
 _FILE_STORE_TIMEOUTS = ("Wait timeout", "Timeout waiting for key")  # too common to look for inside a text
 _RELAYED_FRAME = re.compile(r'File "([^"\n]{1,300})", line (\d{1,9}), in (\S{1,100})')
+_WORKER_DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]{1,80})\) ((?:is killed|exited)[\w :]{1,80})")
 MOST_CHARACTERS_READ = 65536  # of an exception's text, which may quote a whole batch, while the rank's exit waits
 
 
@@ -34,32 +37,54 @@ def record_exception(recorder: Recorder, error: BaseException, caught: bool = Fa
         if error.code in (0, None) or error.__context__ is None:
             return
         error = error.__context__
-    frames = [describe_frame(frame, line) for frame, line in walk_tb(error.__traceback__)][::-1]
-    publish_failure(recorder, error, frames, caught)
+    publish_failure(recorder, error, frames_of(error), caught)
+
+
+def frames_of(error: BaseException) -> list[tuple[str, str, int]]:
+    return [describe_frame(frame, line) for frame, line in walk_tb(error.__traceback__)][::-1]
 
 
 def publish_failure(recorder: Recorder, error: BaseException, frames: list[tuple[str, str, int]], caught: bool) -> None:
     if recorder.failure_id != id(error):
         recorder.failure_id, recorder.failure_at = id(error), monotonic()
         recorder.slots[layout.FAILED_UNTOLD_AT] = 0.0 if recorder.slots[layout.SIGNALLED_AT] else recorder.failure_at
+    how = {"caught": caught, "interrupted": isinstance(error, KeyboardInterrupt)}
+    write_failure(recorder.board, layout.FAILURE, describe_failure(error, frames, recorder.failure_at) | how)
+
+
+def describe_failure(
+    error: BaseException, frames: list[tuple[str, str, int]], at: float, text: str | None = None
+) -> dict[str, Any]:
     try:
-        message = _ends(str(error))
+        message = _ends(str(error) if text is None else text)
     except Exception:
         message = ""
     # A loader worker's exception is raised again in the rank, with the worker's traceback as its text.
     relayed = _RELAYED_FRAME.findall(message.partition("Original Traceback")[2])
-    frames = ([(function, file, int(line)) for file, line, function in reversed(relayed)] + frames)[:MOST_FRAMES]
-    failure = {
-        "at": recorder.failure_at,
-        "caught": caught,
+    return {
+        "at": at,
         "type": type(error).__name__[:100],
         "message": message if len(message) <= 1500 else f"{message[:500]} ... {message[-1000:]}",
-        "frames": frames,
+        "frames": ([(function, file, int(line)) for file, line, function in reversed(relayed)] + frames)[:MOST_FRAMES],
         "from_peer": _is_from_peer(error),
-        "interrupted": isinstance(error, KeyboardInterrupt),
+        "lost_worker": _lost_worker(error),
     }
-    while not recorder.board.write(layout.FAILURE, failure):
-        failure["frames"] = frames = frames[: len(frames) // 2]
+
+
+def write_failure(board: Board, cell: layout.Cell, failure: dict[str, Any]) -> None:
+    """Leaves out the outer frames, and then the text, until it fits."""
+    while not board.write(cell, failure):
+        frames = failure["frames"]
+        failure |= {"frames": frames[: len(frames) // 2]} if frames else {"message": ""}
+
+
+def _lost_worker(error: BaseException) -> str | None:
+    """torch raises for a worker's death from a signal handler, and so at whichever line the rank happens to be."""
+    for each in (error.__cause__, error):  # in a wait for a batch, torch wraps the error that names the signal
+        text = each.args[0] if isinstance(each, RuntimeError) and each.args else None
+        if isinstance(text, str) and (found := _WORKER_DEATH.match(text)):
+            return f"(pid {found[1]}) {found[2].replace('is killed', 'was killed')}"
+    return None
 
 
 def _ends(text: str) -> str:

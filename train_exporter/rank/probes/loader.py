@@ -60,15 +60,23 @@ def count_batch(recorder: Recorder, entered: bool, began: float, now: float) -> 
     slots = recorder.slots
     recorder.board.observe(LOADER_HISTOGRAM, now - began)
     slots[BATCHES] += 1.0
-    slots[PROGRESS_AT] = now
     if now - began > _SLOW_BATCH_SECONDS:
         slots[layout.SLOW_BATCHES] += 1.0
-    # A prefetching thread's batch can arrive between two optimizer calls of one step, so it does not begin a step.
+    # A side thread may read on while the loop is stuck, so its batch is no progress, and does not begin a step.
     if entered or get_ident() == recorder.training_thread:
-        recorder.worked_at = now
+        slots[PROGRESS_AT] = recorder.worked_at = now
         if recorder.stage == STARTUP:
             recorder.set_stage(COMPUTE, now)
             recorder.step_began = began
+
+
+def count_end(recorder: Recorder) -> None:
+    """A loader has ended. A loop around one that is empty does so again and again, with no progress in between."""
+    if get_ident() == recorder.training_thread:
+        slots = recorder.slots
+        in_a_row = slots[layout.EMPTY_EPOCH_AT] > slots[PROGRESS_AT]
+        slots[layout.EMPTY_EPOCHS] = slots[layout.EMPTY_EPOCHS] + 1 if in_a_row else 1
+        slots[layout.EMPTY_EPOCH_AT] = monotonic()
 
 
 class _Epoch:
@@ -133,6 +141,8 @@ def install(context: Context) -> None:
                 context.failed("loader", error)
             batch = next_batch(iterator)
         except BaseException as error:
+            if isinstance(error, StopIteration):
+                count_end(recorder)
             hide_our_frames(error)
             raise
         finally:

@@ -3,7 +3,19 @@
 from typing import Any
 
 from train_exporter.rank.context import Context
-from train_exporter.rank.probes import backward, checkpoints, compiling, device, endings, garbage, loader, steps
+from train_exporter.rank.probes import (
+    backward,
+    checkpoints,
+    child_failures,
+    compiling,
+    device,
+    endings,
+    forward,
+    garbage,
+    loader,
+    steps,
+    unwinding,
+)
 from train_exporter.rank.probes.collectives import graphs, groups, waits
 from train_exporter.rank.recorder import Recorder
 
@@ -25,6 +37,9 @@ _WITH_RANK = (
     ("lifecycle", endings.install),
     ("lifecycle", garbage.install),
     ("device", device.install),
+    ("steps", forward.install),
+    ("lifecycle", unwinding.install),
+    ("lifecycle", child_failures.install),
 )
 
 

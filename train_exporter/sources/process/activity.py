@@ -8,9 +8,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from train_exporter.model.snapshot import Blocker
+
 # Input and output count as work above both of these. Logging is slower, and comes a line at a time.
 REAL_BYTES_PER_SECOND = 100_000
 REAL_BYTES_PER_CALL = 1024
+# A monitor's thread may read megabytes from /proc, but gets at most a page from each call.
+REAL_BYTES_PER_HELPERS_READ = 6000
+TRANSFER_BYTES_PER_SECOND = 16384  # the least for a checkpoint to count as moving; well above what logging writes
 # A loop that polls or retries uses a smaller share of a core than this, or uses it in shorter time slices.
 LEAST_CORE_SHARE = 0.05
 LEAST_SLICE_SECONDS = 0.0004
@@ -34,23 +39,46 @@ class Counters(NamedTuple):
     system_seconds: float = 0.0
     faults: float = 0
     sleeps: float = 0  # voluntary context switches, counted only in a process that uses CUDA
+    moved_bytes: float = 0
+    io_calls: float = 0
     # The other threads.
     others_user_seconds: float = 0.0
     others_system_seconds: float = 0.0
     others_faults: float = 0
     # Processes that the training thread started, such as a pool or a compiler.
     children_user_seconds: float = 0.0
-    # The whole process.
-    moved_bytes: float = 0
-    io_calls: float = 0
+    # The other threads and those processes together.
+    helpers_read_bytes: float = 0
+    helpers_reads: float = 0
+    helpers_written_bytes: float = 0  # or fetched from storage, which no monitor does
+    helpers_writes: float = 0
+    # The TCP connections of all of them, counted only while the process is looked at closely.
+    socket_bytes: float = 0
 
     def since(self, earlier: Counters) -> Counters:
         return Counters(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
 
 
 def is_working(growth: Counters, uses_cuda: bool) -> bool:
-    enough_bytes = max(REAL_BYTES_PER_SECOND * growth.seconds, REAL_BYTES_PER_CALL * growth.io_calls)
-    return growth.moved_bytes >= enough_bytes or _computes(growth, uses_cuda) or _helpers_compute(growth, uses_cuda)
+    own_bytes = growth.moved_bytes * (growth.moved_bytes >= REAL_BYTES_PER_CALL * growth.io_calls)
+    moves_data = own_bytes + _helpers_bytes(growth) + growth.socket_bytes >= REAL_BYTES_PER_SECOND * growth.seconds
+    return moves_data or _computes(growth, uses_cuda) or _helpers_compute(growth, uses_cuda)
+
+
+def is_transferring(growth: Counters, blocked_on: Blocker | None) -> bool:
+    """Whether the training thread moves bytes. Those of other threads and of sockets count if it waits for them."""
+    moved = growth.moved_bytes
+    if blocked_on not in ("pipe", "disk", "file_lock", "terminal"):
+        moved += growth.socket_bytes
+    if blocked_on in ("futex", "child"):
+        moved += _helpers_bytes(growth)
+    return moved > TRANSFER_BYTES_PER_SECOND * growth.seconds
+
+
+def _helpers_bytes(growth: Counters) -> float:
+    read = growth.helpers_read_bytes >= REAL_BYTES_PER_HELPERS_READ * growth.helpers_reads
+    written = growth.helpers_written_bytes >= REAL_BYTES_PER_CALL * growth.helpers_writes
+    return growth.helpers_read_bytes * read + growth.helpers_written_bytes * written
 
 
 def _computes(growth: Counters, uses_cuda: bool) -> bool:

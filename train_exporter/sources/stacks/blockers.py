@@ -5,20 +5,17 @@ waiting for a peer, so a wrong answer can blame a victim. To the kernel a Python
 the same futex, so we say "lock" only when the frame shows one.
 """
 
-import os
 import re
-import stat
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from train_exporter.model.snapshot import Blocker, Frame, Thread
 from train_exporter.sources.stacks.kernel_waits import wait_of
+from train_exporter.sources.stacks.source_code import line_at, polled_at
 from train_exporter.system import procfs
-from train_exporter.system.deadline import within
 
 DEADLINE_SECONDS = 3.0
-MOST_SOURCE_BYTES = 2_000_000
 
 _STANDARD = r"/python3\.\d+t?/"
 _LOCKING_MODULE = re.compile(_STANDARD + r"(threading\.py|queue\.py|multiprocessing/.*|concurrent/.*)$")
@@ -29,6 +26,8 @@ _RUNNERS = {"run", "worker", "mapstar", "starmapstar", "_process_worker", "_proc
 # Below these files, torch's C++ waits for peers and devices, even on sockets (the store, NCCL's set-up) and in sleeps.
 _TORCH_WAITS = re.compile(r"/torch/(distributed/(?!checkpoint/)|autograd/|cuda/|futures/|nn/parallel/|_ops\.py)")
 _NATIVE_WAIT = re.compile(r"\.(wait|synchronize|item|cpu|tolist|backward)\(")
+_PROMPT = re.compile(r"(?<![\w.])input\(")
+_STORE_CALL = re.compile(r"\.(get|wait|multi_get|queue_pop)\(")
 # Matches `with lock:` or `with self.locks[key], get_lock():`, unless the line has another call, which could be waiting.
 _CONTEXT = r"(?:[\w.\[\]'\"]+|[\w.]*(?i:lock|mutex)\w*\([^()]*\))(?:\s+as\s+\w+)?"
 _TAKES_LOCK = re.compile(rf"with\s+{_CONTEXT}(?:\s*,\s*{_CONTEXT})*\s*:[^(]*$|.*\.acquire\(")
@@ -38,11 +37,15 @@ def annotate(pid: int, threads: Iterable[Thread], proc: str = "/proc") -> tuple[
     """Returns the threads with `blocked_on` filled in where it is known. This blocks for a few seconds at worst."""
     deadline = time.monotonic() + DEADLINE_SECONDS
     return tuple(
-        replace(thread, blocked_on=_blocker(f"{proc}/{pid}", thread))
-        if thread.native_id is not None and time.monotonic() < deadline
-        else thread
+        _annotated(f"{proc}/{pid}", thread) if thread.native_id is not None and time.monotonic() < deadline else thread
         for thread in threads
     )
+
+
+def _annotated(process: str, thread: Thread) -> Thread:
+    blocked_on = _blocker(process, thread)
+    polls_for = polled_at(process, thread.frames[0]) if blocked_on == "sleep" and thread.frames else None
+    return replace(thread, blocked_on=blocked_on, polls_for=polls_for)
 
 
 def _blocker(process: str, thread: Thread) -> Blocker | None:
@@ -66,14 +69,26 @@ def _blocker(process: str, thread: Thread) -> Blocker | None:
         return "socket"
     if wait == "sleep" and _SUBPROCESS_MODULE.search(frame.file):
         return "child"  # subprocess waits with a timeout by sleeping in a loop
+    if wait in ("pipe", "socket") and _PROMPT.search(line_at(process, frame)):
+        return "terminal"  # srun and ssh pass what is typed through a pipe or a socket
+    if wait in ("socket", "poll", "sleep") and _is_store_call(line_at(process, frame), wait):
+        return "store"
     if wait in ("socket", "sleep") and _TORCH_WAITS.search(frame.file):
         return "poll"
     # Only `.wait(` counts for a socket, since `print(loss.item())` may really be blocked on a stdout that is one.
-    if wait == "socket" and ".wait(" in _code(process, frame):
+    if wait == "socket" and ".wait(" in line_at(process, frame):
         return "poll"
-    if wait == "sleep" and _NATIVE_WAIT.search(_code(process, frame)):
+    if wait == "sleep" and _NATIVE_WAIT.search(line_at(process, frame)):
         return "poll"
     return wait
+
+
+def _is_store_call(code: str, wait: Blocker) -> bool:
+    """The line is Python's innermost, so its call is native. Of such calls, only a store's `get` uses a socket."""
+    call = _STORE_CALL.search(code)
+    return (
+        call is not None and "sleep(" not in code and ("store" in code.lower() or (call[1], wait) == ("get", "socket"))
+    )
 
 
 def _at_lock(process: str, frame: Frame) -> bool:
@@ -81,25 +96,5 @@ def _at_lock(process: str, frame: Frame) -> bool:
         return frame.function not in _RUNNERS
     if frame.file == "<frozen importlib._bootstrap>":
         return frame.function == "acquire"
-    code = _code(process, frame)
+    code = line_at(process, frame)
     return bool(_TAKES_LOCK.match(code)) and not _NATIVE_WAIT.search(code)
-
-
-def _code(process: str, frame: Frame) -> str:
-    """The frame's source line without its comment, or "" if that cannot be had quickly."""
-    if frame.line < 1 or frame.file.startswith("<"):
-        return ""
-    path = os.path.join(process, "cwd", frame.file)
-    try:
-        lines = within(0.5, ("file", frame.file), lambda: _source(path)).splitlines()
-    except (OSError, ValueError):
-        return ""
-    line = lines[frame.line - 1] if frame.line <= len(lines) else b""
-    return line[:500].decode(errors="replace").partition("#")[0].strip()
-
-
-def _source(path: str) -> bytes:
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        return b""  # a script can come from a pipe or a terminal, and reading that would steal the job's input
-    with open(path, "rb") as file:
-        return file.read(MOST_SOURCE_BYTES)

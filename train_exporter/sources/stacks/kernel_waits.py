@@ -37,9 +37,9 @@ _OTHER_CALLS = (
     ("select", (23, 270), (72,)),  # select, pselect6
     ("ioctl", (16,), (29,)),
 )
-_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
-_EVIDENT = {} if _COLUMN is None else {number: kind for kind, *both in _EVIDENT_CALLS for number in both[_COLUMN]}
-_KINDS = {} if _COLUMN is None else {number: kind for kind, *both in _OTHER_CALLS for number in both[_COLUMN]}
+COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
+_EVIDENT = {} if COLUMN is None else {number: kind for kind, *both in _EVIDENT_CALLS for number in both[COLUMN]}
+_KINDS = {} if COLUMN is None else {number: kind for kind, *both in _OTHER_CALLS for number in both[COLUMN]}
 # Without a wait channel, the state tells what `open` waits for: a FIFO is interruptible, and storage is not.
 _OPENING: dict[str, Blocker] = {"S": "pipe", "D": "disk"}
 _WAITING_LOCK_COMMANDS = (7, 38)  # F_SETLKW, F_OFD_SETLKW
@@ -63,21 +63,39 @@ _CHANNELS: tuple[tuple[str, Blocker], ...] = (
 )
 
 
+def wait_by_channel(task: str) -> Blocker | None:
+    """A rougher answer than `wait_of`, which never blocks."""
+    channel = procfs.read(f"{task}/wchan").strip()
+    return next((blocker for pattern, blocker in _CHANNELS if re.search(pattern, channel)), None)
+
+
+def system_call(task: str) -> tuple[int, int, int]:
+    """The number of the call that the thread is in, or -1, and its first two arguments."""
+    call = procfs.read(f"{task}/syscall").split()
+    return (int(call[0]), int(call[1], 16), int(call[2], 16)) if len(call) >= 7 else (-1, 0, 0)
+
+
+def descriptors_of(task: str) -> list[int]:
+    """The descriptors of a thread that is blocked on pipes, sockets or a file."""
+    number, first, second = system_call(task)
+    kind = _KINDS.get(number) or _EVIDENT.get(number)
+    if kind in ("poll", "select"):
+        return _watched(task, kind, first, second) if number in _KINDS else []
+    return [first] if kind in ("transfer", "fcntl", "socket", "disk", "file_lock") else []
+
+
 def wait_of(task: str) -> Blocker | None:
     """What the thread with this folder in /proc waits for. None means unknown, or that it may be a device."""
-    channel = procfs.read(f"{task}/wchan").strip()
-    by_channel = next((blocker for pattern, blocker in _CHANNELS if re.search(pattern, channel)), None)
-    call = procfs.read(f"{task}/syscall").split()
-    number = int(call[0]) if len(call) >= 7 else -1
+    by_channel, (number, first, second) = wait_by_channel(task), system_call(task)
     if number not in _KINDS:
         return _EVIDENT.get(number, by_channel)
-    kind, first, second = _KINDS[number], int(call[1], 16), int(call[2], 16)
+    kind = _KINDS[number]
     if kind == "fcntl":
         return "file_lock" if second in _WAITING_LOCK_COMMANDS else by_channel
     if kind == "transfer":
         return _kind_of(task, first, by_channel)
     if kind == "open":
-        state = procfs.stat(task) if channel in ("", "0") else None
+        state = procfs.stat(task) if procfs.read(f"{task}/wchan").strip() in ("", "0") else None
         return by_channel or (_OPENING.get(state.state) if state else None)
     if kind == "ioctl":
         return "terminal" if by_channel == "terminal" else None

@@ -1,20 +1,20 @@
-"""Takes stacks and profiles on threads of their own, so that a py-spy that hangs holds up nothing."""
+"""Decides when stacks and profiles are taken: on threads of their own, so that a py-spy that hangs holds up nothing."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from train_exporter.diagnosis.status import looks_stuck
 from train_exporter.diagnosis.where import awaited_worker
-from train_exporter.model.snapshot import Hotspot, Process, Rank, Thread
+from train_exporter.model.snapshot import Hotspot, Process, Rank
 from train_exporter.model.verdict import Verdict
 from train_exporter.sources.gpu.infiniband import link_faults
 from train_exporter.sources.stacks import dumps
-from train_exporter.sources.stacks.blockers import annotate
 from train_exporter.system.health import Health
 from train_exporter.system.threads import UnlistedThread
 from train_exporter.watcher.job.member import Member
+from train_exporter.watcher.job.stack_taking import Stacks, take_ranks_stacks, take_stacks
 
 _WARY_SECONDS = 2.0  # this long before a stall limit runs out, the watcher begins to look more often
 _EARLY_SECONDS = 0.5  # this long before, it takes stacks, so that they are there for the verdict
@@ -22,13 +22,11 @@ _PING_SECONDS = 1.0
 _PATIENCE_SECONDS = 3.0
 _REFRESH_SECONDS = 30.0
 
-_Stacks = dict[int, tuple[tuple[Thread, ...], str | None]]  # by pid: the threads, and why any are missing
-
 
 class Evidence:
     def __init__(self, health: Health) -> None:
         self._health = health
-        self._stacks: _Stacks = {}
+        self._stacks: Stacks = {}
         self._profiles: dict[int, tuple[Hotspot, ...]] = {}
         self._batch: list[UnlistedThread] = []
         self.suspicious = False
@@ -36,7 +34,8 @@ class Evidence:
         self._pinged_at = 0.0
         self._suspected_at: float | None = None
         self._profiles_at: float | None = None
-        self._stuck: dict[int, float] = {}  # by pid, the last progress of each rank that was stuck at the last dump
+        self._stuck: dict[int, float] = {}  # by pid, the time of the last dump, for each rank that was stuck then
+        self._of_all = False  # that dump was of all processes, and not only of the ranks that wait for no peer
         self._stacks_due, self._refresh_seconds = 0.0, _PATIENCE_SECONDS
 
     def attach(self, process: Process) -> Process:
@@ -55,31 +54,52 @@ class Evidence:
         dumped = all(process.threads or process.stacks_missing for process in processes)
         return dumped or now - (self._suspected_at or now) > _PATIENCE_SECONDS
 
-    def gather(self, members: Iterable[Member], ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
-        live = [(member, rank) for member, rank in zip(members, ranks, strict=True) if rank.live and rank.process]
-        stuck = {member.pid: member.progress_at for member, rank in live if looks_stuck(rank, _EARLY_SECONDS)}
-        self.suspicious = verdict.is_incident or any(looks_stuck(rank, _WARY_SECONDS) for _, rank in live)
-        if self.suspicious and now - self._pinged_at > _PING_SECONDS:
+    def is_of_pause(self, pid: int, pause_seconds: float, now: float) -> bool:
+        """Whether the stacks of a rank that has been quiet for this long were taken in that time."""
+        return self._stuck.get(pid, 0.0) > now - pause_seconds
+
+    def gather(
+        self, members: Mapping[int, Member], ranks: Sequence[Rank], verdict: Verdict, usual_limit: float, now: float
+    ) -> None:
+        live = {rank.process.pid: rank for rank in ranks if rank.live and rank.process}
+        stuck = {pid: rank for pid, rank in live.items() if _needs_stacks(rank, usual_limit)}
+        wary = [rank for rank in live.values() if looks_stuck(rank, _WARY_SECONDS)]
+        # A rank that is long overdue in a healthy job waits for a busy peer, which may take hours.
+        self.suspicious = verdict.is_incident or any(rank.overdue_seconds < _PATIENCE_SECONDS for rank in wary)
+        if now - self._pinged_at > _PING_SECONDS:
             self._pinged_at = now
-            for member, rank in live:
-                if looks_stuck(rank, _WARY_SECONDS) and not rank.pending:
-                    _ping_device(member)
+            for rank in wary:
+                if rank.attached and not rank.pending:
+                    _ping_device(members[rank.rank])
+        # These may have been anywhere when stacks were last taken.
+        fresh = {pid for pid, rank in stuck.items() if not self.is_of_pause(pid, rank.progress_age_seconds, now)}
+        alarmed = verdict.kind not in ("healthy", "slow")
+        if fresh and not (verdict.is_incident or self._busy()):
+            self._suspected_at = None
         self._suspected_at = (self._suspected_at or now) if stuck or verdict.is_incident else None
         if verdict.kind == "slow":
-            self._gather_profiles([rank for _, rank in live], verdict, now)
+            self._gather_profiles(list(live.values()), verdict, now)
         elif self._profiles_at is not None and now - self._profiles_at > 2 * _REFRESH_SECONDS:
             self._profiles, self._profiles_at = {}, None
-        fresh = stuck.items() - self._stuck.items()  # these may have been anywhere when stacks were last taken
-        if not stuck and verdict.kind in ("healthy", "slow"):
+        if not (stuck or alarmed):
             self._stacks, self._stuck, self._stacks_due, self.link_faults = {}, {}, 0.0, None
-        elif not self._busy() and (fresh or now >= self._stacks_due):
-            self._refresh_seconds = _PATIENCE_SECONDS if fresh else min(2 * self._refresh_seconds, _REFRESH_SECONDS)
-            self._stuck, self._stacks_due = stuck, now + self._refresh_seconds
-            owners = {member.pid: member for member, _ in live}
-            first = [process.pid for _, rank in live for process in _key_processes(rank)]
-            rest = [worker.pid for _, rank in live for worker in rank.workers if worker.state != "gone"]
-            tasks = [partial(_take_stacks, self._stacks, pid, owners.get(pid)) for pid in dict.fromkeys(first + rest)]
-            self._run([self._read_links, *tasks], parallel=4)
+        elif not self._busy() and (fresh or now >= self._stacks_due or (alarmed and not self._of_all)):
+            self._of_all = alarmed or any(looks_stuck(stuck[pid], _EARLY_SECONDS) for pid in fresh)
+            anew = bool(fresh) or now < self._stacks_due
+            self._refresh_seconds = _PATIENCE_SECONDS if anew else min(2 * self._refresh_seconds, _REFRESH_SECONDS)
+            self._stuck, self._stacks_due = dict.fromkeys(stuck, now), now + self._refresh_seconds
+            if not alarmed:
+                self._stacks = {pid: stacks for pid, stacks in self._stacks.items() if pid not in fresh}
+            self._dump(members, list(live.values()) if self._of_all else [r for r in stuck.values() if not r.pending])
+
+    def _dump(self, members: Mapping[int, Member], ranks: Sequence[Rank]) -> None:
+        first = [process.pid for rank in ranks for process in _key_processes(rank)]
+        rest = [worker.pid for rank in ranks for worker in rank.workers if self._of_all and worker.state != "gone"]
+        tasks = {pid: partial(take_stacks, self._stacks, pid) for pid in first + rest}
+        for rank in ranks:
+            if rank.process is not None and rank.process.pid in tasks:
+                tasks[rank.process.pid] = partial(take_ranks_stacks, self._stacks, rank, members.get(rank.rank))
+        self._run([self._read_links, *tasks.values()], parallel=4)
 
     def _read_links(self) -> None:
         self.link_faults = link_faults()
@@ -115,6 +135,13 @@ class Evidence:
         self._batch = [UnlistedThread(work) for _ in range(parallel)]
 
 
+def _needs_stacks(rank: Rank, usual_limit: float) -> bool:
+    """A rank that is starting has a longer limit, unless its stack shows that it waits at a prompt."""
+    may_prompt = rank.state == "starting" and rank.phase != "compile" and not (rank.pending or rank.rendezvous)
+    is_quiet = rank.progress_age_seconds > usual_limit - _EARLY_SECONDS
+    return looks_stuck(rank, _EARLY_SECONDS) or (may_prompt and is_quiet)
+
+
 def _key_processes(rank: Rank) -> list[Process]:
     awaited = awaited_worker(rank)
     processes = [rank.process, awaited[1] if awaited else None]
@@ -127,22 +154,3 @@ def _ping_device(member: Member) -> None:
     listens = time.monotonic() - member.board.last_alive_at < _PING_SECONDS
     if listens and member.board.last_mark and not member.decoder.device.queued():
         member.ask("ping_device")
-
-
-def _take_stacks(found: _Stacks, pid: int, rank: Member | None) -> None:
-    threads, missing = dumps.dump(pid)
-    if rank is not None and not (threads and threads[0].frames) and (own := _own_stacks(rank)):
-        threads, missing = annotate(pid, own), f"{missing}; the rank took its own, but its loader workers cannot"
-    if threads or pid not in found:
-        found[pid] = threads, missing or (None if threads else "py-spy found no threads")
-
-
-def _own_stacks(member: Member) -> tuple[Thread, ...]:
-    """Where py-spy fails, the rank's housekeeping thread takes the stacks. It cannot while the GIL is held."""
-    asked_at = time.monotonic()
-    if member.ask("stacks"):
-        while time.monotonic() < asked_at + 1.5:
-            if threads := member.board.own_stacks(taken_after=asked_at - 0.2):
-                return threads
-            time.sleep(0.05)
-    return ()

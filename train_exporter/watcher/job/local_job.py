@@ -8,7 +8,8 @@ from dataclasses import replace
 from train_exporter.diagnosis.where import training_thread
 from train_exporter.launch.identity import Launch
 from train_exporter.model.snapshot import Exit, Process, Rank, Snapshot
-from train_exporter.model.vocabulary import CHECKPOINT
+from train_exporter.model.verdict import Verdict
+from train_exporter.model.vocabulary import CHECKPOINT, INPUT
 from train_exporter.settings import Settings
 from train_exporter.sources.gpu.choice import GpuChoice
 from train_exporter.sources.gpu.monitor import GpuMonitor
@@ -16,15 +17,16 @@ from train_exporter.sources.process.node import NodeReader
 from train_exporter.sources.process.processes import ProcessReader
 from train_exporter.system import procfs
 from train_exporter.system.health import Health
-from train_exporter.tracking.limits import FLOOR_SECONDS, learned_limit
+from train_exporter.tracking.limits import FLOOR_SECONDS
 from train_exporter.watcher.job.evidence import Evidence
-from train_exporter.watcher.job.gaps import GapFinder
+from train_exporter.watcher.job.limits import Limits
 from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.job.roster import Roster
 from train_exporter.watcher.job.states import state_of
 from train_exporter.watcher.job.stray_signals import ended_of_own_error, unsignalled, was_signalled_alone
+from train_exporter.watcher.job.unattached import Unattached
 
-_CHECKPOINT_BYTES_PER_SECOND = 16384  # counts as progress, being well above what logging a retry writes
+_ABSENT_SECONDS = 2.0  # after ranks have waited this long for another, we look for its process
 _THOROUGH_SECONDS = 2.0  # how often the node and the loader workers are read while all is well
 
 
@@ -35,7 +37,6 @@ class LocalJob:
         self.name, self.host, self._attempt = name, socket.gethostname(), launch.attempt
         self._launch, self._settings, self._health = launch, settings, health
         self.roster, self.evidence, self.gpus = Roster(), Evidence(health), GpuMonitor(health)
-        self.gpus.start()
         self._cancelled_at: float | None = None
         self._node_reader = NodeReader(self.host)
         # Work from before a stall began must be out of the window by the time of its verdict.
@@ -44,7 +45,9 @@ class LocalJob:
         self._oom_kills = self._node.oom_kills or 0
         self._processes: dict[int, Process] = {}
         self._refreshed_at = self._thorough_at = time.monotonic()
-        self._gaps = GapFinder()
+        self._limits, self._unattached = Limits(settings), Unattached()
+        self._absent_ranks: tuple[int, ...] = ()  # those for which the others have waited for a while
+        self.command: tuple[int, float] | None = None  # before any rank: the command's pid, and since when it is idle
         self._paused = False
         self._unreadable_backends: set[str] = set()
 
@@ -85,14 +88,21 @@ class LocalJob:
                     self._oom_kills = self._node.oom_kills
                 self._node = self._node_reader.read()
         with self._health.guard("processes"):
-            self._read_processes(live, now, elapsed, thorough)
+            self._find_unattached(now)
+            self._read_processes(live, now, thorough)
         sees_all = all(len(self.roster.ranks) >= (member.board.identity.world_size or 1) for member in live)
         was_paused, self._paused = self._paused, sees_all and self._suspended_with_launcher(live)
         if elapsed > 5 or (was_paused and not self._paused):  # a long tick means that the watcher was suspended too
-            self._gaps.forget_pauses()
+            self._limits.excuse_pauses()
             for member in live:
                 member.note_progress(now)
-        self._gaps.observe(live, sees_all, self._usual_limit(now), now)
+        self._limits.observe(live, sees_all, now)
+
+    def _find_unattached(self, now: float) -> None:
+        if self.command is not None:
+            self._unattached.find(self.command[0], None, now if self._unattached.found else self.command[1])
+        else:
+            self._unattached.find(self._launch.launcher_pid if self._absent_ranks else None, self._absent_ranks, now)
 
     def _suspended_with_launcher(self, live: list[Member]) -> bool:
         """Ctrl-Z stops the launcher along with its ranks. That is a deliberate pause, and must not count as a stall."""
@@ -101,32 +111,40 @@ class LocalJob:
         stats = (procfs.stat(f"/proc/{pid}") for pid in live[0].ancestors)
         return any(stat and stat.state == "T" for stat in stats)
 
-    def _read_processes(self, live: list[Member], now: float, elapsed: float, thorough: bool) -> None:
+    def _read_processes(self, live: list[Member], now: float, thorough: bool) -> None:
         before, self._processes = self._processes, {}
         found = {}  # kept only if all could be read, or the workers that were not reached would pass for gone
+        read, quiet_before = self._process_reader.read, now - min(self._limits.usual(now), FLOOR_SECONDS) / 2
         for member in live:
-            process = self._process_reader.read(member.pid, int(member.board.training_thread))
-            found[member.pid] = process
-            moved = _io_bytes(process) - _io_bytes(before.get(member.pid, process))
-            if member.board.phase == CHECKPOINT and moved > _CHECKPOINT_BYTES_PER_SECOND * elapsed:
+            board = member.board
+            saving, quiet = board.phase == CHECKPOINT, member.progress_at < quiet_before and not board.has_open_ops
+            found[member.pid] = read(member.pid, int(board.training_thread), saving or quiet)
+            if saving and found[member.pid].transferring:
                 member.note_progress(now)
-            for pid in member.board.worker_pids:
+            for pid in board.worker_pids:
                 known = None if thorough else before.get(pid)
-                found[pid] = known or self._process_reader.read(pid)
+                found[pid] = known or read(pid, None, quiet and board.phase == INPUT)
+        for each in self._unattached.found:
+            found[each.pid] = read(each.pid, None, True)
         self._processes = found
 
     def _process(self, pid: int, unread_state: str = "gone") -> Process:
         return self.evidence.attach(self._processes.get(pid) or Process(pid, unread_state))
 
-    def _usual_limit(self, now: float) -> float:
-        steps = max((int(member.board.steps) for member in self.roster.ranks.values()), default=0)
-        return self._settings.stall_after or learned_limit(self._gaps.gaps, now, steps, self._settings.grace)
+    def _seen(self, rank: Rank, pid: int) -> Rank:
+        """Adds a living process, and its children, as the machine shows them."""
+        children, ended = self._process_reader.relatives(pid)
+        process, children = self._process(pid, "running"), tuple(map(self.evidence.attach, children))
+        return replace(rank, host=self.host, process=process, children=children, ended_children=ended)
 
     def snapshot(self, now: float) -> Snapshot:
-        usual_limit, members = self._usual_limit(now), self.roster.ranks
-        ranks = tuple(self._rank(number, member, now, usual_limit) for number, member in members.items())
-        claimed = [member.board.identity.world_size or 1 for member in members.values()]
-        world_size = max([*claimed, len(ranks), max(members, default=0) + 1])
+        members = self.roster.ranks
+        attached = tuple(self._rank(number, member, now) for number, member in members.items())
+        others = [rank for rank in self._unattached.ranks(self._seen, self._limits, now) if rank.rank not in members]
+        ranks = tuple(sorted((*attached, *others), key=lambda rank: rank.rank))
+        claimed = [member.board.identity.world_size for member in members.values()]
+        claimed += [each.world_size for each in self._unattached.found]
+        world_size = max([*filter(None, claimed), *(rank.rank + 1 for rank in ranks), 1])
         up, errors = dict(self._health.up), dict(self._health.errors)
         return Snapshot(
             self.name,
@@ -135,21 +153,26 @@ class LocalJob:
             self._attempt,
             ranks,
             (replace(self._node, collector_up=up, collector_errors=errors, link_faults=self.evidence.link_faults),),
-            absent_ranks=self._absent(ranks, world_size),
+            absent_ranks=self._absent(attached, world_size),
             page_after_seconds=self._settings.page_after,
             grace_seconds=self._settings.grace,
         )
 
     def remember(self, snapshot: Snapshot, now: float) -> None:
         """Adds a snapshot that has just been taken to the ranks' histories."""
-        usual_limit = self._usual_limit(now)
-        for member, rank in zip(self.roster.ranks.values(), snapshot.ranks, strict=True):
+        usual_limit = self._limits.usual(now)
+        waited = max((rank.rendezvous.age_seconds for rank in snapshot.ranks if rank.rendezvous), default=0.0)
+        self._absent_ranks = snapshot.absent_ranks if waited > _ABSENT_SECONDS else ()
+        for member, rank in zip(self.roster.ranks.values(), snapshot.of_attached().ranks, strict=True):
             if rank.live:
                 member.history.add(
                     now, rank, self._node, member.board.slow_batches, member.board.untimed_steps, usual_limit
                 )
                 for backend in {group.backend for group in rank.groups if not group.readable}:
                     self._report_unreadable(backend, rank.torch_version)
+
+    def gather_evidence(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
+        self.evidence.gather(self.roster.ranks, snapshot.ranks, verdict, self._limits.usual(now), now)
 
     def _report_unreadable(self, backend: str, torch_version: str) -> None:
         if backend not in self._unreadable_backends:
@@ -166,17 +189,15 @@ class LocalJob:
                 ranks[index] = replace(rank, last_ops=last_ops, timeline=timeline)
         return replace(snapshot, ranks=tuple(ranks))
 
-    def _rank(self, number: int, member: Member, now: float, usual_limit: float) -> Rank:
+    def _rank(self, number: int, member: Member, now: float) -> Rank:
         board, members = member.board, list(self.roster.ranks.values())
-        rank = member.decoder.rank(now, member.progress_at, member.ended_at, member.status)
+        rank = self._from_board(member, now)
         alone, cancelled_at = was_signalled_alone(member, members), member.unless_outlived(self._cancelled_at)
         state = state_of(member, rank, members, cancelled_at, alone, now)
         ended = None
         if member.ended_at is not None:
             of_signal = alone and state == "failed" and not ended_of_own_error(member, rank.failure)
             ended = Exit(now - member.ended_at, member.status, member.oom_killed, of_signal)
-        gets_grace = (state != "running" and rank.failure is None) or board.compiling or self._paused
-        limit = board.declared_limit or (max(self._settings.grace, usual_limit) if gets_grace else usual_limit)
         local_rank = rank.local_rank
         if local_rank is None and self._settings.serve == "node" and board.identity.joined:
             local_rank = members.index(member)
@@ -184,16 +205,13 @@ class LocalJob:
         gpu = self.gpus.for_rank(GpuChoice(*hints, local_rank)) if hints else None
         workers = tuple(map(self._process, board.worker_pids)) if member.live else ()
         rank = replace(
-            rank,
+            self._seen(rank, member.pid) if member.live else replace(rank, process=Process(member.pid)),
             rank=number,
             host=self.host,
             state=state,
             local_rank=local_rank,
-            limit_seconds=limit,
             told_to_stop=bool(cancelled_at or member.signalled_at or board.interrupted),
-            device_stuck=member.live and member.decoder.device.is_stuck(min(rank.progress_age_seconds, limit), now),
             exit=ended,
-            process=self._process(member.pid, "running") if member.live else Process(member.pid),
             workers=workers if any(worker.state != "gone" for worker in workers) else (),
             loader_cpu_seconds=member.history.loader_cpu_seconds if member.live else None,
             gpu=member.judge_gpu(gpu, rank.steps),
@@ -201,11 +219,42 @@ class LocalJob:
             timed_ratio=member.history.timed_ratio,
             usual_compute_seconds=member.history.usual_compute_seconds,
         )
-        prefetcher = int(board.prefetching_thread)
+        if any(not each.live for each in members):  # the last ops may show why a rank was aborted
+            rank = replace(rank, last_ops=member.decoder.last_ops(now), last_awaited=member.decoder.last_awaited(now))
+        return self._with_limit(self._with_recent_trouble(rank, member, now), member, now)
+
+    def _from_board(self, member: Member, now: float) -> Rank:
+        """Collectives are progress for at most `grace`, since a loop may poll its peers for ever."""
+        usual_limit, progress_at = self._limits.usual(now), member.progress_at
+        patience = max(self._settings.grace, member.board.declared_limit, usual_limit)
+        polls = member.live and now - member.trained_at > patience and now - progress_at < usual_limit
+        rank = member.decoder.rank(now, member.trained_at if polls else progress_at, member.ended_at, member.status)
+        return replace(rank, only_communicates=True) if polls and not rank.idle else rank
+
+    def _with_recent_trouble(self, rank: Rank, member: Member, now: float) -> Rank:
+        if not member.live:
+            return rank
+        if failed := member.decoder.failed_child(now):
+            others = (child for child in rank.ended_children if child.pid != failed.pid)
+            rank = replace(rank, ended_children=(*others, failed))
+        handling, unwinding = member.decoder.handling(now)
+        # An exception on its way through `finally` may yet be caught, so it is a failure only once the rank is stuck.
+        limit = member.board.declared_limit or self._limits.usual(now)
+        if unwinding and rank.progress_age_seconds > limit and not (rank.process and rank.process.working):
+            return replace(rank, failure=rank.failure or handling)
+        prefetcher = int(member.board.prefetching_thread)
         thread = training_thread(rank) if prefetcher and not rank.pending else None
         if thread is not None and thread.blocked_on == "lock":  # it waits for the thread that reads its loader
             return replace(rank, phase="input", training_thread=prefetcher)
-        return rank
+        return replace(rank, handling=handling) if handling else rank
+
+    def _with_limit(self, rank: Rank, member: Member, now: float) -> Rank:
+        if self.evidence.is_of_pause(member.pid, rank.progress_age_seconds, now):
+            self._limits.note_place(member, rank, now)
+        lenient = bool(member.board.compiling or self._paused)
+        limit = member.board.declared_limit or self._limits.of(rank, now, lenient)
+        stuck = member.live and member.decoder.device.is_stuck(min(rank.progress_age_seconds, limit), now)
+        return replace(rank, limit_seconds=limit, device_stuck=stuck)
 
     def _absent(self, ranks: tuple[Rank, ...], world_size: int) -> tuple[int, ...]:
         """During a rendezvous, the ranks that are known to belong on this node and have not attached."""
@@ -222,7 +271,3 @@ class LocalJob:
         elif all(address.startswith(("127.", "localhost")) for address in addresses):
             expected = range(world_size)
         return tuple(number for number in expected if number not in self.roster.ranks)
-
-
-def _io_bytes(process: Process) -> int:
-    return (process.read_bytes or 0) + (process.written_bytes or 0)

@@ -34,7 +34,12 @@ class Member:
 
     @property
     def progress_at(self) -> float:
-        return max(self.board.progress_at, self._seen_progress_at, self.decoder.device.moved_at)
+        return max(self.trained_at, self.board.communicated_at, self.decoder.device.moved_at)
+
+    @property
+    def trained_at(self) -> float:
+        """Its last progress other than by communicating. The GPU's marks are left out, since ops move them too."""
+        return max(self.board.progress_at, self._seen_progress_at)
 
     @property
     def signalled_at(self) -> float:

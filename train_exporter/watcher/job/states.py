@@ -25,7 +25,7 @@ def state_of(
                 return "failed"
         if rank.returned or rank.left_group or (told_at and member.progress_at > told_at - _RECENT_SECONDS):
             return "finishing"
-        return "running" if rank.steps else "starting"
+        return "running" if rank.steps or member.board.runs_without_optimizer else "starting"
     if signalled_alone and not (cancelled_at and cancelled_at < member.ended_at + _TOGETHER_SECONDS):
         return "failed"
     if rank.failure and rank.failure.from_peer and any(peer.signalled_at and peer.status == 0 for peer in ranks):

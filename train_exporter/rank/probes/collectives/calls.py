@@ -4,6 +4,7 @@ import sys
 from threading import get_ident
 from typing import Any
 
+from train_exporter.board.layout import BACKWARD_PASSES, GROUP_SIDE
 from train_exporter.model.vocabulary import SEND
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes.collectives.communicators import Communicator
@@ -37,8 +38,12 @@ class Calls:
             tracker.finish_completed_work(op.began)
         if thread != recorder.training_thread and not tracker.called_from_loop():
             op.from_loop, self.has_side_threads = False, True
+            if kind < SEND:
+                recorder.slots[communicator.first_slot + GROUP_SIDE] = op.position
             return
         if communicator.on_gpu:
+            if recorder.in_backward:
+                op.backward_pass = recorder.slots[BACKWARD_PASSES]
             self.device_ops.began(op, tensor)
         if kind >= SEND:  # for a pipeline stage with no loader, a send or recv is what begins a step
             recorder.worked_at = op.began

@@ -16,6 +16,7 @@ class Op:
     weak_work: Any = None  # replaces `work` for a send or recv on gloo that the script has left open; see polling.py
     waited = False  # the script waited for it, and that wait has been counted
     call_site: CallSite = ()  # known on NCCL only, where the thread has moved on by the time that the op is stuck
+    backward_pass = 0.0  # likewise: the number of the backward pass that issued it, if one did
     mark = 0  # the mark that is queued just before it on the GPU, or 0
     end_timing: Callable[[Any, Any], object] | None = None  # set while its call is being timed; see device_timing.py
 

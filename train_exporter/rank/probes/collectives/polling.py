@@ -111,7 +111,8 @@ class Poller:
         for index, op in enumerate(islice(ops, _MOST_SHOWN)):
             may_be_stuck = index < _MOST_WITH_CALL_SITE and now - op.began > _OLD_SECONDS
             frames = describe_call_site(op.call_site) if may_be_stuck else []
-            shown.append([op.began, op.kind, op.communicator.row, op.position, op.peer, op.size, op.mark, frames])
+            stored = op.began, op.kind, op.communicator.row, op.position, op.peer, op.size, op.mark
+            shown.append([*stored, int(op.backward_pass), frames])
         if shown != self._published:
             self._published = shown
             self._tracker.board.write(layout.PENDING, shown)

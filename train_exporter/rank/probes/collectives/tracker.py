@@ -127,7 +127,7 @@ class Tracker:
         self.board.observe(HOST_HISTOGRAMS + kind * HISTOGRAM_SLOTS, now - op.began if now > op.began else 0.0)
         self.board.add_event(kind, op.began, now, communicator.row, op.position, op.size)
         if completed and op.from_loop:
-            slots[layout.PROGRESS_AT] = now
+            slots[layout.COMMUNICATED_AT] = now
         if completed and kind < SEND and op.position > communicator.completed:
             slots[communicator.first_slot + GROUP_COMPLETED] = communicator.completed = op.position
 

@@ -1,0 +1,75 @@
+"""Reads the source code at a frame, for what the kernel cannot tell about a wait."""
+
+import ast
+import os
+import stat
+from collections.abc import Iterator
+from functools import lru_cache
+
+from train_exporter.model.snapshot import Frame, Polled
+from train_exporter.system.deadline import within
+
+MOST_SOURCE_BYTES = 2_000_000
+_MOST_PARSED_BYTES = 500_000
+_FILE_CHECKS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "listdir", "iterdir", "scandir"}
+
+
+def line_at(process: str, frame: Frame) -> str:
+    """The frame's source line without its comment, or "" if that cannot be had quickly."""
+    lines = _source(process, frame).splitlines()
+    line = lines[frame.line - 1] if 0 < frame.line <= len(lines) else b""
+    return line[:500].decode(errors="replace").partition("#")[0].strip()
+
+
+def polled_at(process: str, frame: Frame) -> Polled | None:
+    """What the loop around a sleeping frame keeps checking. None if it is in no loop that could end."""
+    source = _source(process, frame)
+    return _polled(source, frame.line) if len(source) <= _MOST_PARSED_BYTES else None
+
+
+@lru_cache(maxsize=8)
+def _polled(source: bytes, line: int) -> Polled | None:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    scopes = (node for node in nodes if isinstance(node, ast.While | ast.For | ast.FunctionDef))
+    around = [node for node in scopes if node.lineno <= line <= (node.end_lineno or 0)]
+    loop = max(around, key=lambda node: node.lineno, default=None)
+    if loop is None or isinstance(loop, ast.FunctionDef):
+        return None
+    # What decides whether the loop goes on: its condition, and those of the branches that leave it.
+    tests = [node.test for node in ast.walk(loop) if isinstance(node, ast.If) and _leaves(node)]
+    if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
+        tests.append(loop.test)
+    called = {name for test in tests for name in _calls(test)}
+    if "backward" in _calls(loop) or not (called or (tests and isinstance(loop, ast.While))):
+        return None  # it is the training loop, or only counts
+    helpers = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name in called)
+    return "file" if _FILE_CHECKS & called.union(*map(_calls, helpers)) else "condition"
+
+
+def _leaves(branch: ast.If) -> bool:
+    return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(branch))
+
+
+def _calls(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            yield getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+
+
+def _source(process: str, frame: Frame) -> bytes:
+    if frame.file.startswith("<"):
+        return b""
+    try:
+        return within(0.5, ("file", frame.file), lambda: _read(os.path.join(process, "cwd", frame.file)))
+    except (OSError, ValueError):
+        return b""
+
+
+def _read(path: str) -> bytes:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        return b""  # a script can come from a pipe or a terminal, and reading that would steal the job's input
+    with open(path, "rb") as file:
+        return file.read(MOST_SOURCE_BYTES)

@@ -1,0 +1,29 @@
+"""The watcher of a command that is idle and has no rank yet. `train-exporter run` starts it, as its own child."""
+
+import os
+import select
+from dataclasses import replace
+
+from train_exporter.launch.identity import identify
+from train_exporter.settings import load
+from train_exporter.watcher.console import Console
+from train_exporter.watcher.session import Session
+
+
+def main(command_pid: int, idle_since: float, script: str) -> None:
+    """It ends when `run` closes our stdin. Before that, `run` writes a byte there if a rank has come."""
+    launch, settings, console = identify(os.environ, script=script), load(os.environ, {})[0], Console()
+    console.open(os.dup(2))
+    # With a name set, the session claims none, which would make the ranks' watcher choose another.
+    session = Session(launch, replace(settings, job=settings.job or launch.job, serve="node"), None, console)
+    session.job.command = command_pid, idle_since
+    try:
+        seconds = 0.0
+        while not select.select([0], [], [], seconds)[0]:
+            seconds = 0.4 if session.tick() else 1.0
+        session.endpoint.close()
+        session.ranks_came() if os.read(0, 1) else session.job_over()
+        session.close(flush_seconds=2.0)
+        console.flush(1.0)
+    finally:
+        os._exit(0)
