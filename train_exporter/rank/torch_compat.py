@@ -53,9 +53,9 @@ def awaited_worker(iterator: Any) -> int | None:
     return task[0] if task else None
 
 
-def batching(iterator: Any) -> tuple[Any, Any] | None:
-    """Returns the batch sampler and the collate function, or None if the loader does not form batches itself."""
-    return (iterator._index_sampler, iterator._collate_fn) if iterator._auto_collation else None
+def batching(iterator: Any) -> tuple[Any, Any]:
+    """Returns the sampler and the collate function. The latter is None if the loader does not form batches itself."""
+    return iterator._index_sampler, iterator._collate_fn if iterator._auto_collation else None
 
 
 def batches_yielded(iterator: Any) -> int:
