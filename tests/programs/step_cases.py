@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import cases
 import torch.distributed.checkpoint as dcp
@@ -90,6 +91,46 @@ def case_gan(rank):
     return repeat(60, lambda: (update(critic, critic_optimizer), update(generator, generator_optimizer)))
 
 
+def in_turns(*runs):
+    """A new model and optimizer for each run. The function takes that many steps of each, and keeps them all alive."""
+    models = [linear() for _ in runs]
+    turns = [repeat(run, partial(update, model, sgd(model))) for run, model in zip(runs, models, strict=True)]
+    return lambda: [turn() for turn in turns]
+
+
+def sweep(*trials):
+    """Each trial is the number of rounds, and the steps that each of its optimizers takes in a round."""
+
+    def run():
+        kept = []
+        for rounds, *runs in trials:
+            kept.append(one_round := in_turns(*runs))
+            repeat(rounds, one_round)()
+        return sum(rounds * first for rounds, first, *_ in trials)
+
+    return run
+
+
+def case_gan_five_to_one(rank):
+    return sweep((20, 5, 1))
+
+
+def case_gan_one_to_five(rank):
+    return sweep((20, 1, 5))
+
+
+def case_sweep_in_one_group(rank):
+    return sweep((20, 1), (20, 1), (20, 1))
+
+
+def case_sweep_with_a_pruned_trial(rank):
+    return sweep((20, 1), (3, 1), (20, 1))
+
+
+def case_sweep_of_gans(rank):
+    return sweep((20, 1, 1), (20, 1, 1), (20, 5, 1), (20, 1, 5))
+
+
 def case_second_stage_with_a_new_optimizer(rank):
     model, head = linear(), linear()
     first, same_weights, other_weights = sgd(model), torch.optim.Adam(model.parameters()), sgd(head)
@@ -173,6 +214,15 @@ def case_samples_collated_time_first(rank):
 
 def case_samples_not_evident(rank):
     return drain(DataLoader(Samples(22), batch_size=None))
+
+
+def case_samples_in_lists_of_dicts(rank):
+    sampler = iter([range(start, start + 4) for start in (0, 4, 8)])
+    return drain(DataLoader([{"prompt": "hi"}] * 12, batch_sampler=sampler, collate_fn=lambda rows: rows))
+
+
+def case_samples_in_ready_made_batches(rank):
+    return drain(DataLoader([(torch.zeros(4, 8), torch.zeros(4))] * 3, batch_size=None, num_workers=1))
 
 
 def case_watch(rank):

@@ -14,6 +14,11 @@ pytestmark = pytest.mark.xdist_group("step_cases")
         "one_call_for_each_sub_group",
         "two_optimizers_one_backward",
         "gan",
+        "gan_five_to_one",
+        "gan_one_to_five",
+        "sweep_in_one_group",
+        "sweep_with_a_pruned_trial",
+        "sweep_of_gans",
         "second_stage_with_a_new_optimizer",
         "optimizer_in_backward",
         "lbfgs",
@@ -37,6 +42,8 @@ def test_steps_equal_the_scripts_own(cases_job, case):
         ("samples_with_a_short_last_batch", 6, 22),
         ("samples_collated_time_first", 6, 22),
         ("samples_not_evident", 22, 0),
+        ("samples_in_lists_of_dicts", 3, 12),
+        ("samples_in_ready_made_batches", 3, 12),
         ("watch", 6, 18),
         ("watch_around_a_loader", 12, 44),
     ],
@@ -84,3 +91,14 @@ def test_each_trial_of_a_sweep_counts_though_the_earlier_optimizers_are_kept(lau
             dist.destroy_process_group()
     """
     assert launch(source, ranks=0).finish().value("train_steps_total") == 15
+
+
+def test_each_trial_counts_in_a_sweep_with_no_process_group(launch):
+    source = """
+        trials = []
+        for _ in range(3):
+            trials.append(step := trainer())
+            for _ in range(20):
+                step()
+    """
+    assert launch(source, ranks=0).finish().value("train_steps_total") == 60

@@ -2,6 +2,7 @@
 
 Calls with no batch, backward pass, send or recv between them are one step, so an optimizer that wraps others counts
 once. Where a job has several optimizers, as a GAN does, the first is the leader and only its calls count as steps.
+Another takes the lead when a new stage of training has evidently begun, as in a sweep.
 """
 
 import weakref
@@ -10,15 +11,18 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from train_exporter.board.layout import COMPILING, PROGRESS_AT, STEP_HISTOGRAM, STEPS
+from train_exporter.board.layout import COMPILING, PROGRESS_AT, STEP_AT, STEP_HISTOGRAM, STEPS
 from train_exporter.model.vocabulary import EVENT_OPTIMIZER
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import INIT_OPTIMIZER_STATE, uncompiled
+from train_exporter.rank.weak_table import WeakTable
 
 # The leader is replaced after this many steps of other optimizers with none of its own between them.
 _HANDOVER_STEPS = 50
+# An optimizer that has never taken turns with the leader needs only this many. A GAN's critic customarily takes five.
+_NEWCOMER_STEPS = 6
 
 
 class _StepCounter:
@@ -29,6 +33,8 @@ class _StepCounter:
         self._leader_parameter = self._leader_world = 0
         self._missed: list[float] = []  # when others stepped, since the leader last did
         self._missed_work = 0.0  # `worked_at` for the last of those, so that calls of one step count once
+        # For each optimizer, the times of its first few steps while another led, by their `worked_at`.
+        self._first_steps: WeakTable[dict[float, float]] = WeakTable()
         self.call_began = 0.0  # known only when tracing
         self.pretending = False
 
@@ -66,9 +72,10 @@ class _StepCounter:
             if recorder.worked_at != self._missed_work:
                 self._missed_work = recorder.worked_at
                 self._missed.append(now)
-            if len(self._missed) < _HANDOVER_STEPS:
+            steps = self._missed if len(self._missed) >= _HANDOVER_STEPS else self._new_trial(recorder, optimizer, now)
+            if not steps:
                 return False
-            for stepped_at in self._missed[:-1]:  # they were steps after all
+            for stepped_at in steps[:-1]:  # they were steps after all
                 recorder.board.observe(STEP_HISTOGRAM, max(stepped_at - recorder.step_began, 0.0))
                 recorder.slots[STEPS] += 1
                 recorder.step_began = stepped_at
@@ -77,6 +84,26 @@ class _StepCounter:
         with self._context.guard("device"):
             device.follow_gpu_in_use(self._context, recorder, parameter)
         return True
+
+    def _new_trial(self, recorder: Recorder, optimizer: Any, now: float) -> list[float]:
+        """Returns the times of the uncounted steps once a new optimizer has evidently replaced the leader."""
+        if (own := self._first_steps.get(optimizer)) is None:
+            self._first_steps.put(optimizer, own := {})
+        led_at, began = recorder.slots[STEP_AT], next(iter(own.values()), now)
+        # After a single step, the leader may be a generator whose critic takes many.
+        if began <= led_at or (own and recorder.slots[STEPS] < 2):
+            return []
+        own[recorder.worked_at] = now
+        if len(own) < _NEWCOMER_STEPS:
+            return []
+        steps = dict(own)
+        for other in self._first_steps:
+            earlier = self._first_steps.get(other) or {}
+            if led_at < min(earlier.values(), default=0.0) < began:
+                if max(earlier.values()) > began:
+                    return []  # the two take turns, and the other came first
+                steps |= earlier  # a trial that was too short to take the lead
+        return sorted(steps.values())
 
 
 def _first_parameter(optimizer: Any) -> Any:
