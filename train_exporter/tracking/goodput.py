@@ -1,6 +1,7 @@
 """Keeps a node's account of wall time, from its first rank's start to its last rank's end, across restarts."""
 
-from collections import Counter, deque
+import re
+from collections import deque
 from collections.abc import Sequence
 
 from train_exporter.diagnosis.device_lag import straggling_share
@@ -12,6 +13,8 @@ from train_exporter.tracking.time_split import RankTime, Splitter
 CATEGORIES = ("productive", "startup", "input", "stragglers", "checkpoint", "compile", "stall", "restart", "other")
 _VERDICT_SECONDS = 5.0  # from the end of a rank's limit to the verdict, at most
 _PART_OF_STEPS_SHARE = 0.8
+_TRIAL_TICKS = 10  # a declared phase is judged for good once this many ticks have had steps, from its first on
+_EVALUATION = re.compile(r"(?<![a-z])(eval|valid|test|val(?![a-z]))", re.IGNORECASE)  # not "retrieval" or "value"
 _FIRST_SLOW_BUCKET = BUCKET_BOUNDS.index(0.01) + 1
 
 
@@ -27,16 +30,18 @@ class Goodput:
         self._unreported_seconds = 0.0  # in steps, since every rank's GPU last reported a timed one
         self._counted_until: float | None = None
         self._restarted = self._sees_stragglers = False
+        self._in_busy_pause = False  # the last verdict was a stall whose culprit is visibly working
         self._stepping_ticks = 0
-        self._ticks_with: Counter[str] = Counter()  # by declared phase, the stepping ticks in which it came
+        self._trials: dict[str, list[bool]] = {}  # by declared phase, whether it came in each of those ticks
         self._declared_since_step: set[str] = set()
 
     @property
     def seconds(self) -> dict[str, float]:
         if self._counted_until is None:
             return {}
-        known = self._sees_stragglers or self._totals["stragglers"] > 0
-        return {category: seconds for category, seconds in self._totals.items() if known or category != "stragglers"}
+        # A job that reads no loader that we can see has waits for input all the same.
+        unseen = ("input",) if self._sees_stragglers else ("input", "stragglers")
+        return {category: seconds for category, seconds in self._totals.items() if seconds or category not in unseen}
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, communication_ratio: float = 1.0) -> None:
         """Accounts for the time up to `now`, which is monotonic."""
@@ -92,14 +97,19 @@ class Goodput:
         self._declared_since_step |= {name for name, seconds in _growth(before, rank).items() if seconds > 1e-6}
         if rank.steps > before.steps:
             self._stepping_ticks += 1
-            self._ticks_with.update(self._declared_since_step)
+            for name in self._declared_since_step.union(self._trials).difference(PHASES):
+                if len(trial := self._trials.setdefault(name, [])) < _TRIAL_TICKS:
+                    trial.append(name in self._declared_since_step)
             self._declared_since_step = set()
 
     def _kind(self, phase: str) -> str:
         if phase in PHASES:
             return "other" if phase == "finishing" else phase
-        usual = self._ticks_with[phase] >= max(_PART_OF_STEPS_SHARE * self._stepping_ticks, 2)
-        return "compute" if usual else "other"
+        trial = self._trials.get(phase, [])
+        ticks = _TRIAL_TICKS if len(trial) == _TRIAL_TICKS else self._stepping_ticks
+        usual = sum(trial) >= max(_PART_OF_STEPS_SHARE * ticks, 2)
+        # Where steps are fast, an evaluation can come in every tick too, and only its name tells it from "forward".
+        return "compute" if usual and not _EVALUATION.search(phase) else "other"
 
     def _rank_time(self, rank: Rank, seconds: float) -> RankTime:
         known = self._before.get(_identity(rank))
@@ -124,17 +134,27 @@ class Goodput:
         live = [rank for rank in snapshot.ranks if rank.live]
         if all(rank.state not in ("starting", "running") for rank in snapshot.ranks):
             self._mark_unproductive(min(rank.step_age_seconds - _gone_seconds(rank) for rank in snapshot.ranks))
-        if live and verdict.is_stoppage:
+        was_busy = self._in_busy_pause
+        self._in_busy_pause = bool(live) and verdict.is_stoppage and verdict.working and not verdict.page_due
+        if self._in_busy_pause:
+            # If it ends by itself it raises the stall limit, and the next one gets no verdict. Both must count alike.
             self._book_all_but(max(rank.progress_age_seconds for rank in live))
-            self._splitter.stalled()
+        elif live and verdict.is_stoppage:
+            self._book_all_but(max(rank.progress_age_seconds for rank in live))
             # Ranks that wait for another node may be waiting for a healthy checkpoint there.
             certain = verdict.conclusive or verdict.lasted_seconds >= snapshot.page_after_seconds
-            while self._undecided:
-                self._totals["stall" if certain else "stragglers"] += sum(self._undecided.pop().values())
+            self._book_stall("stall" if certain else "stragglers")
+        elif was_busy and any(rank.state in ("cancelled", "failed") for rank in snapshot.ranks):
+            self._book_stall("stall")
         else:
             watched = filter(_has_usual_limit, live)
             gaps = (min(rank.progress_age_seconds, rank.limit_seconds + _VERDICT_SECONDS) for rank in watched)
             self._book_all_but(max(gaps, default=0.0))
+
+    def _book_stall(self, category: str) -> None:
+        self._splitter.stalled()
+        while self._undecided:
+            self._totals[category] += sum(self._undecided.pop().values())
 
     def _mark_unproductive(self, seconds: float) -> None:
         """Training is over, so the time since the last step led to no further step."""

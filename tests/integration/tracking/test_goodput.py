@@ -1,4 +1,4 @@
-"""Real jobs that lose known amounts of time. The programs time each injected loss themselves."""
+"""Real jobs that lose known amounts of time. The programs time each injected delay themselves."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 
 from train_exporter.tracking.goodput import CATEGORIES
 
-LOSSES = """
+DELAYS = """
     import psutil
     born = psutil.Process().create_time() - psutil.boot_time()
     lost = dict.fromkeys(("input", "stragglers", "checkpoint", "compile", "stall"), 0.0)
@@ -58,7 +58,7 @@ def goodput(metrics):
 
 
 def test_each_category_is_within_3_points_of_the_truth(launch):
-    job = launch(LOSSES, stall_after=4)
+    job = launch(DELAYS, stall_after=4)
     job.steps_reach(1)
     readings = []
     job.until(lambda: readings.append(goodput(job.metrics())) or job.process.poll() is not None, 180)
@@ -105,3 +105,21 @@ def test_the_account_carries_across_a_restart(launch):
     assert last["productive"] > first["productive"] + 1.5
     assert last["restart"] > 0.5
     assert sum(last.values()) > reborn - born + 2
+
+
+def test_a_busy_pause_that_ends_by_itself_is_no_stall_and_unseen_input_is_absent(launch):
+    source = """
+        train_step = trainer(0.05)
+        for step in range(40):
+            while step == 20 and not told("go"):
+                sum(range(1_000_000))
+            train_step()
+    """
+    job = launch(source, ranks=0, stall_after=3)
+    job.incident()
+    job.tell("go")
+    metrics = job.finish()
+    assert (goodput(metrics)["stall"], goodput(metrics)["productive"] > 4) == (0, True)
+    assert "input" not in goodput(metrics)
+    assert metrics.value("train_phase_seconds_total", phase="input") is None
+    assert "Waits for input are unknown" in job.log

@@ -164,6 +164,58 @@ def test_a_declared_phase_is_productive_only_if_steps_keep_having_it():
     assert job.spent() == {"productive": 50, "other": 21}  # its first occurrence cannot be told
 
 
+@pytest.mark.parametrize("name", ["evaluate", "Validation", "run_eval", "val", "test set"])
+def test_a_declared_evaluation_is_never_productive_however_often_it_comes(name):
+    job = Job().spend({"compute": 0.5, name: 0.5}, times=20).spend({"compute": 1}, times=20).spend({name: 5})
+    assert job.spent() == {"productive": 30, "other": 15}
+
+
+def test_a_declared_phase_is_judged_once():
+    job = Job().spend({"retrieval": 1}, times=10).spend({"compute": 1}, times=20).spend({"retrieval": 5})
+    assert job.spent() == {"productive": 34, "other": 1}
+    job = Job().spend({"score": 1}).spend({"compute": 1}, times=10).spend({"score": 1}, times=100)
+    assert job.spent() == {"productive": 10, "other": 101}
+
+
+def test_a_phase_that_joins_every_step_later_in_the_run_becomes_productive():
+    job = Job().spend({"compute": 1}, times=100).spend({"critic": 1}, times=20)
+    assert job.spent() == {"productive": 111, "other": 9}
+
+
+WORKING = Verdict("stall", working=True, page_after_seconds=900)
+
+
+def in_busy_pause(*phases):
+    return Job().spend(BUSY).spend(*phases, times=15, steps=0).spend(*phases, times=25, steps=0, verdict=WORKING)
+
+
+@pytest.mark.parametrize("phases", [[BUSY], [BUSY, {"peers": 1}], [{"evaluate": 1}]])
+def test_a_busy_pause_that_ends_by_itself_counts_as_it_would_without_a_verdict(phases):
+    unnoticed = Job().spend(BUSY).spend(*phases, times=40, steps=0).spend(BUSY)
+    assert in_busy_pause(*phases).spend(BUSY).goodput.seconds == pytest.approx(unnoticed.goodput.seconds)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        {"verdict": Verdict("stall")},
+        {"verdict": replace(WORKING, lasted_seconds=900)},
+        {"each": lambda rank: replace(rank, state="cancelled", step_age_seconds=41, exit=Exit())},
+    ],
+    ids=["stops working", "pages", "cancelled"],
+)
+def test_any_other_busy_pause_is_a_stall_from_its_start(end):
+    assert in_busy_pause(BUSY).spend(BUSY, steps=0, **end).spent() == {"productive": 1, "stall": 41}
+
+
+def test_input_is_unknown_until_the_loop_reads_a_loader():
+    job = Job().spend(BUSY)
+    assert "input" not in job.goodput.seconds
+    assert closing_lines(job.snapshot())[-1].startswith("Waits for input are unknown")
+    assert "input" in job.spend({"compute": 1, "input": 0.001}).goodput.seconds
+    assert "unknown" not in closing_lines(job.snapshot())[-1]
+
+
 def test_the_clock_stops_with_the_last_rank_unless_the_job_restarts():
     job = Job().spend({"startup": 3}).spend({"compute": 5})
     job.spend({}, steps=0, each=lambda rank: replace(rank, state="failed", exit=Exit(0.0)))
@@ -197,7 +249,7 @@ def test_categories_never_fall_and_add_up_to_wall_time(ticks, nccl, world_size):
         ({"compute": 6, "input": 4}, {"compute": 6, "peers": 4}, "Check the data and storage of rank 0"),
         ({"compute": 10}, {"compute": 6, "peers": 4}, "only rank 0 does"),
         ({"compute": 6, "checkpoint": 3, "input": 1}, {"compute": 6, "peers": 3, "input": 1}, "async_save"),
-        ({"compute": 6, "startup": 4}, {"compute": 6, "startup": 4}, "No loss during training"),
+        ({"compute": 6, "startup": 4}, {"compute": 6, "startup": 4}, "Too little time was lost"),
     ],
 )
 def test_the_closing_lines_name_the_change_most_worth_making(late, others, advice):

@@ -32,7 +32,12 @@ def closing_lines(snapshot: Snapshot) -> list[str]:
     shares = (f"{_WORDS.get(name, name)} {lost / wall:.0%}" for name, lost in wasted.items() if lost >= wall / 100)
     if rest := ", ".join(shares):
         lines.append(f"The rest: {rest}.")
-    return [*lines, _advice(wasted, wall, ranks)]
+    lines.append(_advice(wasted, wall, ranks))
+    if "input" not in seconds:
+        lines.append(
+            "Waits for input are unknown, and count as productive: pass the batches to train_exporter.watch()."
+        )
+    return lines
 
 
 def _advice(wasted: Mapping[str, float], wall: float, ranks: Sequence[Rank]) -> str:
@@ -42,8 +47,8 @@ def _advice(wasted: Mapping[str, float], wall: float, ranks: Sequence[Rank]) -> 
             remedy = _for_input(ranks) if name == "input" else _REMEDIES.get(name) or _for_stragglers(ranks, lost)
             return f"To win back up to {duration(lost)}: {remedy}"
     if "stragglers" not in wasted:
-        return "No large loss is in sight, but on NCCL stragglers show only where two ranks of a node time their GPUs."
-    return "No loss during training is large enough to be worth a change."
+        return "Little time is seen to be lost, but on NCCL stragglers show only where a node has two timed GPUs."
+    return "Too little time was lost during training to be worth a change."
 
 
 def _for_input(ranks: Sequence[Rank]) -> str:
