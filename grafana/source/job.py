@@ -117,7 +117,8 @@ def _time() -> list[Any]:
         ),
         _outliers(
             "Loader wait",
-            "Share of time spent waiting for input, for the 5 ranks that waited most.",
+            "Share of time spent waiting for input, for the 5 ranks that waited most. Empty if the loop reads no "
+            "DataLoader and nothing from train_exporter.watch(), since the share is then unknown.",
             PHASES,
             'phase="input"',
             "topk",

@@ -68,6 +68,7 @@ def job_states(scope: str) -> list[State]:
     def ranks(status: str) -> str:
         return f'train_watcher_ranks{{{scope},status=~"{status}"}} > 0'
 
+    running = f'train_rank_state{{{scope},state="running"}}'  # a job with no optimizer has no step age
     halted = f"{ranks('overdue|stalled')} unless on ({EACH_JOB}) {ranks('moving')}"
     return [
         State("Rank dead", "dark-red", incident("dead")),
@@ -75,7 +76,7 @@ def job_states(scope: str) -> list[State]:
         State("Near timeout", "orange", incident("near_timeout")),
         State("Slow", "yellow", incident("slow")),
         State("Ranks unseen", "purple", f"train_job:unseen_ranks:sum{{{scope}}} and on ({EACH_JOB}) {ranks('moving')}"),
-        State("Running", "green", f"train_watcher_step_age_seconds{{{scope}}}"),
+        State("Running", "green", f"train_watcher_step_age_seconds{{{scope}}} or {running}"),
         State("Starting or finishing", "blue", ranks("moving")),
         State("Ended", "gray", f"train_job:settled:info{{{scope}}}"),
         State("Down", "dark-orange", f"train_job:world_size:last{{{scope}}}"),

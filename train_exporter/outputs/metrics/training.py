@@ -19,7 +19,8 @@ MOST_DECLARED_PHASES = 4
 def running_step_age(rank: Rank) -> float | None:
     # A job that skips every optimizer step stays in the state starting, and without an age no alert would notice it.
     late = rank.state == "starting" and rank.step_age_seconds > rank.limit_seconds
-    return rank.step_age_seconds if rank.live and (rank.state == "running" or late) else None
+    stepping = rank.state == "running" and rank.steps > 0  # a job with no optimizer runs, and owes no step
+    return rank.step_age_seconds if rank.live and (stepping or late) else None
 
 
 @rank_rows(
@@ -49,7 +50,8 @@ def state(rank: Rank, _: View) -> Rows:
     "train_phase_seconds_total",
     "counter",
     f"Wall time by phase. The phases add up to the rank's age; past {MOST_DECLARED_PHASES} of the user's own, the rest "
-    "count as other. Compact mode keeps input, compute, peers and other.",
+    "count as other. Input is absent until the loop reads a loader. Compact mode keeps input, compute, peers and "
+    "other.",
     "phase",
     compact="reduced",
 )
@@ -57,7 +59,8 @@ def phases(rank: Rank, view: View) -> Rows:
     declared = [phase for phase in rank.phase_seconds if phase not in PHASES]
     named = COMPACT_PHASES if view.compact else (*PHASES, *declared[:MOST_DECLARED_PHASES])
     for phase, seconds in rank.phase_seconds.items():
-        yield (phase if phase in named else "other",), seconds
+        if seconds or phase != "input":  # without a loader that we can see, the wait for input is unknown
+            yield (phase if phase in named else "other",), seconds
 
 
 def _while_live(name: str, help: str, read: Callable[[Rank], float | None]) -> Metric:
@@ -96,7 +99,8 @@ METRICS = (
     _from_table.pop("steps"),
     _while_live(
         "train_step_age_seconds",
-        "Time since a running rank's last step. A starting rank has it only once it is older than its stall limit.",
+        "Time since a running rank's last step; absent if it has taken none. A starting rank has it only once it is "
+        "older than its stall limit.",
         running_step_age,
     ),
     *map(_from_table.pop, ("batches", "samples", "tokens")),

@@ -9,7 +9,7 @@ from train_exporter.model.wording import duration, place
 NUMERIC = frozenset({"Rank", "Steps", "Step time", "Input", "Peers", "Progress", "GPU"})
 MEANINGS = {
     "Step time": "Mean time of recent steps",
-    "Input": "Share of recent time spent waiting for the DataLoader",
+    "Input": "Share of recent time spent waiting for the DataLoader; blank if the loop reads none",
     "Peers": "Share of recent time spent waiting for other ranks; on NCCL, by the GPU's clock",
     "Progress": "Time since the last step, batch, backward pass or collective",
     "GPU": "Utilisation",
@@ -47,7 +47,7 @@ def _row(rank: Rank, where: Frame | None) -> dict[str, str]:
         "State": _state(rank),
         "Steps": str(rank.steps),
         "Step time": step_time(recent.seconds / recent.steps) if recent.steps > 0 else "",
-        "Input": _percent(phases.get("input", 0), total),
+        "Input": _percent(phases.get("input", 0), total) if rank.phase_seconds.get("input") else "",
         "Peers": peers,
         "Progress": f"{duration(rank.progress_age_seconds)} ago" if rank.live else "",
         "GPU": "" if utilization is None else f"{utilization:.0%}",

@@ -246,3 +246,9 @@ def test_openmetrics_has_the_same_samples_as_the_text_format(accept):
 @pytest.mark.parametrize("accept", ["", "*/*", "text/html", ";;=,", "application/openmetrics-text;version=x.1"])
 def test_any_other_caller_gets_the_text_format(accept):
     assert render(*samples.healthy(1), accept=accept)[1] == TEXT
+
+
+def test_a_running_rank_that_has_taken_no_step_has_no_step_age():
+    for steps in (0, 1):
+        names = Scrape.of(Rank(0, steps=steps, step_age_seconds=4000.0)).names
+        assert ("train_step_age_seconds" in names) == ("train_watcher_step_age_seconds" in names) == bool(steps)

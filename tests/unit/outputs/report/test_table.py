@@ -22,3 +22,10 @@ def test_on_nccl_the_wait_for_peers_is_the_gpus_or_blank():
     ]
     headings, rows = rank_table(ranks, Verdict())
     assert [row[headings.index("Peers")] for row in rows] == ["10%", "", "20%", "50%", ""]
+
+
+def test_the_input_share_is_blank_for_a_rank_that_has_read_no_loader():
+    unknown, small = (Rank(0, phase_seconds={"compute": 9.0, "input": seconds}) for seconds in (0.0, 0.001))
+    headings, rows = rank_table([unknown, small], Verdict())
+    assert [row[headings.index("Input")] for row in rows] == ["", "0%"]
+    assert "Input" not in rank_table([unknown], Verdict())[0]
