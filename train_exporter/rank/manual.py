@@ -12,7 +12,7 @@ from train_exporter.board import layout
 from train_exporter.model.vocabulary import EVENT_PHASE, PHASES
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
-from train_exporter.rank.probes.batch_sizes import leading_size
+from train_exporter.rank.probes.batch_sizes import evident_size
 from train_exporter.rank.probes.loader import begin_wait, count_batch, count_end, end_wait
 from train_exporter.rank.proxy import proxy_for
 from train_exporter.rank.recorder import Recorder
@@ -140,7 +140,7 @@ def _next_batch(context: Context, iterator: Iterator[Batch]) -> Batch:
     try:
         count_batch(recorder, entered, began, now)
         if not recorder.manual_samples:
-            recorder.slots[layout.SAMPLES] += leading_size(batch) or 0
+            recorder.slots[layout.SAMPLES] += evident_size(batch) or 0
     except Exception as error:
         context.failed("loader", error)
     return batch

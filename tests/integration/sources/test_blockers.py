@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import textwrap
 from pathlib import Path
@@ -13,6 +14,8 @@ from tests.support.waiting import wait_for
 from train_exporter.model.snapshot import Frame, Thread
 from train_exporter.sources.stacks.blockers import annotate
 from train_exporter.sources.stacks.dumps import dump
+from train_exporter.sources.stacks.targets import with_target
+from train_exporter.system import procfs
 
 HELD = "lock = threading.Lock(); lock.acquire()"
 MUTEX = "mutex = (ctypes.c_long * 16)(); libc.pthread_mutex_lock(mutex); wait = libc.pthread_mutex_lock"
@@ -80,6 +83,49 @@ def test_a_wait_is_named(program, name):
     expected = WAITS[name][2]
     thread = main_thread_once(blocked(program, name).pid, lambda thread: thread.blocked_on == expected)
     assert "subject" in [frame.function for frame in thread.frames]
+
+
+LISTENING = "server = socket.create_server(('127.0.0.1', 0)); near = socket.create_connection(server.getsockname())"
+# Set-up, the statement that blocks, a pattern for what it is blocked on, and whether a child is at the other end.
+TARGETS = {
+    "fifo": ("os.mkfifo('fifo')", "open('fifo')", "/.*/fifo", False),
+    "address": (LISTENING, "near.recv(1)", r"127\.0\.0\.1:\d+", False),
+    "address, with a timeout": (LISTENING + "; near.settimeout(600)", "near.recv(1)", r"127\.0\.0\.1:\d+", False),
+    "stdout": ("", "print('x' * 1_000_000)", "its stdout", False),
+    "a child's pipe": ("", "subprocess.check_output(['sleep', '600'])", "None", True),
+    "a child's lock": (
+        "subprocess.Popen(['flock', '-F', 'lock', 'sh', '-c', 'echo; exec sleep 600'], stdout=-1).stdout.readline()",
+        "fcntl.flock(open('lock'), fcntl.LOCK_EX)",
+        "/.*/lock",
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_what_a_thread_waits_on_is_named(program, name):
+    setup, statement, target, is_child = TARGETS[name]
+    pid = program(f"{setup}\nready()\n{statement}", stdout=subprocess.PIPE).pid
+    thread = with_target(
+        pid, main_thread_once(pid, lambda thread: thread.blocked_on in ("pipe", "socket", "file_lock"))
+    )
+    assert re.fullmatch(target, str(thread.target))
+    assert (thread.other_end in procfs.children(pid)) == is_child
+
+
+LOOPS = {
+    "while not os.path.exists('done'):\n    time.sleep(9)": "file",
+    "def done(): return os.path.isfile('done')\nwhile True:\n    if done(): break\n    time.sleep(9)": "file",
+    "while not threading.Event().is_set():\n    time.sleep(9)": "condition",
+    "while True:\n    time.sleep(9)": None,
+    "for step in range(9):\n    if step == 5: break\n    time.sleep(9)": None,
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_sleep_is_polling_if_its_loop_checks_something(program, loop):
+    thread = main_thread_once(program(f"ready()\n{loop}").pid, lambda thread: thread.blocked_on == "sleep")
+    assert thread.polls_for == LOOPS[loop]
 
 
 def test_waiting_for_storage_is_disk(tmp_path):

@@ -37,6 +37,15 @@ WORK = {
         f"(t := threading.Thread(target=lambda: [{HASH} for _ in range(999)])).start(); t.join()",
     ),
     "waiting for its child": ("", "subprocess.run(['sh', '-c', 'while :; do :; done'])"),
+    "waiting for a child that copies": (
+        "",
+        "subprocess.run(['sh', '-c', 'while :; do head -c 300000 /dev/zero; sleep 0.1; done >/dev/null'])",
+    ),
+    "receiving from a socket": (
+        "server = socket.create_server(('127.0.0.1', 0)); far = socket.create_connection(server.getsockname())\n"
+        "near = server.accept()[0]",
+        "far.send(bytes(30_000)); near.recv(30_000); time.sleep(0.1)",
+    ),
     "computing beside CUDA": (CUDA, "sum(range(1000))"),
 }
 NO_WORK = {
@@ -45,6 +54,11 @@ NO_WORK = {
     "logging retries": (
         "logging.basicConfig(filename='log')",
         "logging.error('retry', stack_info=True); time.sleep(0.05)",
+    ),
+    "beside a thread that reads /proc": (
+        "def monitor():\n    while True: open('/proc/self/smaps').read(); time.sleep(0.1)\n"
+        "threading.Thread(target=monitor).start()",
+        "time.sleep(600)",
     ),
     "spinning in the kernel": ("", "libc.yield_for_ever()"),
     "a thread spinning beside CUDA": (
@@ -58,9 +72,9 @@ def judgements(pid, thread=None):
     """One for each window of time, from the first that lies wholly after the call."""
     reader = ProcessReader(WINDOW_SECONDS)
     while True:
-        reader.read(pid, thread)
+        reader.read(pid, thread, closely=True)
         time.sleep(WINDOW_SECONDS)
-        yield reader.read(pid, thread).working
+        yield reader.read(pid, thread, closely=True).working
 
 
 @pytest.mark.parametrize("name", WORK)

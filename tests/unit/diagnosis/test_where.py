@@ -2,7 +2,7 @@ import pytest
 
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
-from train_exporter.diagnosis.where import user_frame, where_stopped
+from train_exporter.diagnosis.where import nameable_frames, trail, user_frame, where_stopped
 from train_exporter.model.snapshot import Failure, Frame, Process, Rank, Snapshot, Thread
 
 PACKAGES = "/env/lib/python3.11/site-packages"
@@ -80,3 +80,28 @@ def test_a_verdict_that_has_outlived_its_exception_does_not_quote_it_to_stranger
     shown = redacted_verdict(verdict, Snapshot("job", ranks=(Rank(0),)))
     assert "hunter2" not in repr(shown)
     assert (shown.gist, shown.headline) == (verdict.gist, verdict.headline)
+
+
+CALL = Frame("_call_impl", f"{PACKAGES}/torch/nn/modules/module.py", 1)
+LAYER = Frame("forward", f"{PACKAGES}/transformers/models/llama.py", 3)
+EVALUATE = Frame("evaluate", f"{PACKAGES}/transformers/trainer.py", 9)
+TRAILS = {
+    "forward (model.py:2), called from read_sample (data.py:41)": (
+        *(Frame("forward", "/home/me/model.py", 2), CALL, Frame("forward", "/home/me/model.py", 8), CALL),
+        *(READ, MAIN),
+    ),
+    "main (train.py:80), inside evaluate (trainer.py:9), inside forward (llama.py:3)": (LAYER, CALL, EVALUATE, MAIN),
+    "fetch (table.py:7), called from evaluate (trainer.py:9)": (
+        LIBRARY,
+        EVALUATE,
+        Frame("<module>", "/env/bin/sft", 8),
+    ),
+    "main (train.py:81)": (Frame("<genexpr>", MAIN.file, 81), MAIN),
+    "load (utils.py:4)": (Frame("load", "/home/me/torch/utils.py", 4), MAIN),
+    "": (CALL,),
+}
+
+
+@pytest.mark.parametrize("expected", TRAILS)
+def test_the_frames_that_tell_the_story_are_named_also_to_strangers(expected):
+    assert trail(TRAILS[expected]) == trail(nameable_frames(TRAILS[expected])) == expected

@@ -7,7 +7,13 @@ from pathlib import Path
 import train_exporter.rank
 
 SOURCES = [path for path in Path(train_exporter.rank.__file__).parent.rglob("*.py") if path.name != "torch_compat.py"]
-PYTHONS_OWN = {"sys._getframe", "sys._current_frames", "threading._register_atexit", "module.BaseProcess._bootstrap"}
+PYTHONS_OWN = {
+    "sys._getframe",
+    "sys._current_frames",
+    "sys._current_exceptions",
+    "threading._register_atexit",
+    "module.BaseProcess._bootstrap",
+}
 PRIVATE = re.compile(r"(^|\.)_[A-Za-z]\w*(\.|$)")
 
 

@@ -3,17 +3,36 @@ from functools import reduce
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from train_exporter.model.snapshot import Frame
 from train_exporter.tracking.limits import FLOOR_SECONDS, Gap, learned_limit, with_gap
 
 GRACE = 900.0
+UPLOAD, READ = Frame("upload", "train.py", 7), Frame("read", "train.py", 9)
 
 
-def gap(seconds, ended_at=0.0, early=False, alarmed=False):
-    return Gap(seconds, ended_at, early, alarmed)
+def gap(seconds, ended_at=0.0, early=False, alarmed=False, at=()):
+    return Gap(seconds, ended_at, early, alarmed, 100, frozenset(at))
 
 
-def limit(*gaps, now=0.0, steps=100):
-    return learned_limit(reduce(with_gap, gaps, []), now, steps, GRACE)
+def limit(*gaps, now=0.0, steps=100, at=()):
+    return learned_limit(reduce(with_gap, gaps, []), now, steps, GRACE, set(at))
+
+
+def test_a_long_pause_soon_counts_only_at_its_own_line():
+    pause = gap(600, alarmed=True, at=[UPLOAD])
+    assert limit(pause, steps=105) == GRACE
+    assert limit(pause, steps=200) == limit(pause, steps=200, at=[READ]) == FLOOR_SECONDS
+    assert limit(pause, steps=200, at=[UPLOAD], now=30 * 3600) == GRACE
+
+
+def test_a_long_pause_with_no_line_soon_earns_only_a_minute():
+    assert limit(gap(600), steps=200) == 60
+
+
+def test_a_pause_at_one_line_erases_nothing_that_others_have_taught():
+    gaps = gap(10), gap(100, at=[READ]), gap(600, at=[UPLOAD])
+    assert limit(*gaps, steps=200) == 30
+    assert limit(*gaps, steps=200, at=[READ]) == 300
 
 
 def test_short_steps_get_the_floor():
@@ -48,5 +67,5 @@ def test_a_gap_is_forgotten_after_hours_and_a_long_one_later():
 @given(st.lists(st.floats(0, 299), max_size=60))
 def test_few_gaps_are_kept_and_never_at_the_cost_of_the_longest(lengths):
     kept = reduce(with_gap, map(gap, lengths), [])
-    assert len(kept) <= 16
+    assert len(kept) <= 32
     assert learned_limit(kept, 0, 100, GRACE) == max(FLOOR_SECONDS, 3 * max(lengths, default=0))

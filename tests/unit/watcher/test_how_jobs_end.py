@@ -287,10 +287,11 @@ def test_a_crash_is_notified_as_a_warning_though_the_saved_snapshot_still_has_li
     assert alerts == ["TrainingJobDown"]
 
 
-@pytest.mark.parametrize(("raises_after", "culprits"), [(6, [(1,)]), (4, [(1,), (0,)])])
+@pytest.mark.parametrize(("raises_after", "culprits"), [(6, [(1,), (1,)]), (4, [(1,), (0,)])])
 def test_a_rank_that_raises_as_its_wait_runs_out_is_not_blamed_whatever_the_error_says(
     monkeypatch, tmp_path, raises_after, culprits
 ):
+    """The first incident warns of the timeout. Shortly before that runs out, a stall takes its place and pages."""
     node = SimulatedNode(monkeypatch, tmp_path, 2)
     joining = {"number": 2, "call": "init_process_group", "address": "", "at": node.now, "timeout": 6}
     node.ranks[0].board.write(layout.RENDEZVOUS, joining)
