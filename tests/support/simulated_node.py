@@ -111,7 +111,7 @@ class SimulatedNode:
         for rank in self.ranks:
             self.session.admit(rank.member, 0, 0.0)
 
-    def _process(self, pid, thread=None, closely=False):
+    def _process(self, pid, thread=None, closely=False, is_rank=True):
         return Process(pid, "sleeping" if pid in self.stacks else "gone")
 
     def _dump(self, pid):

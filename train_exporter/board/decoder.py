@@ -90,8 +90,10 @@ class Decoder:
         return (_as_failure(stored, now), stored["unwinding"]) if stored else (None, False)
 
     def failed_child(self, now: float) -> snapshot.EndedChild | None:
-        stored = self._board.read(layout.CHILD_FAILURE)
-        return stored and snapshot.EndedChild(stored["pid"], "", now - stored["at"], None, _as_failure(stored, now))
+        if not (stored := self._board.read(layout.CHILD_FAILURE)):
+            return None
+        failure = _as_failure(stored, now)
+        return snapshot.EndedChild(stored["pid"], "", failure.age_seconds, None, failure, stored["is_thread"])
 
     def _phases(
         self, values: list[float], names: list[str], reducing_seconds: float, until: float

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from train_exporter.board import layout
 from train_exporter.model.events import Event, EventBatch
 from train_exporter.model.snapshot import Frame, Group, Thread
-from train_exporter.model.vocabulary import PHASES, RING_EVENTS
+from train_exporter.model.vocabulary import PHASES, RING_EVENTS, SEND
 
 
 class Identity(NamedTuple):
@@ -75,6 +75,10 @@ class BoardReader:
     @property
     def has_open_ops(self) -> bool:
         return bool(self.slots[layout.BLOCKING_SERIAL] or self.read(layout.PENDING))
+
+    @property
+    def is_in_collective(self) -> bool:
+        return bool(self.slots[layout.BLOCKING_SERIAL]) or any(op[1] < SEND for op in self.read(layout.PENDING) or ())
 
     @property
     def interrupted(self) -> bool:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from train_exporter.diagnosis.cycles import fewest_to_blame
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph, WaitPoint
-from train_exporter.diagnosis.mismatches import EQUAL_SIZED, minority, of_sizes, with_reason
+from train_exporter.diagnosis.mismatches import EQUAL_SIZED, minority, of_sizes, of_skipped_group, with_reason
 from train_exporter.diagnosis.roots import stall_of
 from train_exporter.diagnosis.waits import Wait, blocked_elsewhere
 from train_exporter.diagnosis.where import user_frame, where_stopped
@@ -117,6 +117,8 @@ def _judge_cycle(graph: WaitGraph, component: Sequence[WaitPoint], lasted: float
 
 
 def _judge_rendezvous(graph: WaitGraph, point: WaitPoint, lasted: float) -> Finding | None:
+    if not point.unseen and (skipped := of_skipped_group(graph, lasted)):
+        return skipped
     by_port = _split(graph, point.ranks, lambda wait: (wait.address or "").rpartition(":")[2])
     by_address = _split(graph, point.ranks, lambda wait: wait.address)
     addresses = [f"{name_ranks(ranks).capitalize()} at {address}." for address, ranks in list(by_address.items())[:3]]

@@ -14,6 +14,7 @@ from train_exporter.diagnosis.sides import other_sides
 from train_exporter.diagnosis.slowness import advice_for_healthy
 from train_exporter.diagnosis.status import seconds_to_last_call
 from train_exporter.diagnosis.story import next_step, story_of
+from train_exporter.diagnosis.waits import blocked_elsewhere
 from train_exporter.diagnosis.where import awaited_worker, where_stopped, worker_frame
 from train_exporter.model.causes import CAUSES, NO_LINE, Culprit
 from train_exporter.model.snapshot import Frame, Node, Rank, Snapshot
@@ -93,7 +94,9 @@ def _culprit(finding: Finding, rank: Rank, working: bool) -> Culprit:
 def _advice(snapshot: Snapshot, finding: Finding, culprit: Culprit, where: Frame | None) -> str:
     entry, rank = CAUSES[finding.cause], culprit.rank
     busy = finding.kind == "slow" or ((culprit.working or finding.kind == "near_timeout") and rank.phase != "compile")
-    from_story = "" if busy else next_step(snapshot, rank, finding.cause, where is not None)
+    from_story = (
+        "" if busy and not rank.only_communicates else next_step(snapshot, rank, finding.cause, where is not None)
+    )
     if special := (not rank.loader_is_empty and entry.special_advice(culprit)) or from_story:
         return special
     if culprit.working:
@@ -114,20 +117,23 @@ def _page_after(
     if finding.kind == "near_timeout":
         return 0.0  # Half of the timeout has passed already, and the page must come before the rest does.
     seconds = snapshot.page_after_seconds
-    if working:
+    # A job with no optimizer whose loader has ended may only have measured its data, and still be starting.
+    if working or (culprits and all(rank.empty_epochs == 1 and not rank.steps for rank in culprits)):
         seconds = max(seconds, snapshot.grace_seconds - culprits[0].limit_seconds)
-    if urgent is not None and finding.kind == "stall":
-        left = seconds_to_last_call(urgent.waited_seconds, urgent.timeout_seconds or 0.0)
-        seconds = min(seconds, max(finding.lasted_seconds + left, 0.0))
+    timed = [(r.progress_age_seconds, r.launching.timeout_seconds) for r in snapshot.ranks if r.launching]
+    timed += [(urgent.waited_seconds, urgent.timeout_seconds or 0.0)] if urgent and finding.kind == "stall" else []
+    for waited, timeout in timed:
+        seconds = min(seconds, max(finding.lasted_seconds + seconds_to_last_call(waited, timeout), 0.0))
     return seconds
 
 
 def _is_working(rank: Rank) -> bool:
     """The rank, its GPU, or a loader worker that it waits for, computes or moves bytes."""
-    if rank.suspended or rank.loader_is_empty or rank.only_communicates:
+    if rank.suspended or rank.loader_is_empty:
         return False
-    # A GPU also shows as busy while it spins in a collective or in a kernel that does not end.
-    if rank.gpu and (rank.gpu.utilization_ratio or 0) >= _BUSY_GPU_RATIO and not (rank.pending or rank.device_stuck):
+    # A GPU also shows as busy while it spins in a collective or an endless kernel, or works for another process.
+    is_own_work = not (rank.pending or rank.device_stuck or blocked_elsewhere(rank))
+    if rank.gpu and (rank.gpu.utilization_ratio or 0) >= _BUSY_GPU_RATIO and is_own_work:
         return True
     workers = rank.workers if rank.phase == "input" else ()
     if awaited := awaited_worker(rank):

@@ -20,6 +20,7 @@ _UNUSED = (
     "If there are no unused ones, check that all ranks use no_sync() alike."
 )
 _THREADS = "Give the background thread a process group of its own (new_group), or wait for it before the next op."
+_GROUPS = "Call each new_group on every rank and in the same order, also on ranks that are not its members."
 _BUFFERS = "Call model.module, and not the DDP wrapper, in code that only some ranks run."
 
 
@@ -39,7 +40,7 @@ def of_sizes(by_size: Mapping[int, Sequence[int]], op: str, position: int, group
 def fatal_sizes(graph: WaitGraph) -> Finding | None:
     """Gloo aborts the rank that receives more bytes than it expects, which is not the one that sent them."""
     first = max(failed_ranks(graph), key=failure_age, default=None)
-    if first is None or first.exit is None or first.exit.status != -signal.SIGABRT:
+    if first is None or first.exit is None or first.failure or first.exit.status not in (-signal.SIGABRT, None):
         return None
     for fatal in (op for op in first.pending if op.op in EQUAL_SIZED):
         by_size = defaultdict(list)
@@ -59,6 +60,8 @@ def fatal_sizes(graph: WaitGraph) -> Finding | None:
 def with_reason(graph: WaitGraph, finding: Finding) -> Finding:
     """Adds to a mismatch what led to it, if that shows."""
     ranks = [graph.ranks[number] for number in graph.waits]
+    if skipped := of_skipped_group(graph, finding.lasted_seconds):
+        return skipped
     if unreduced := _unreduced(graph, ranks):
         note = f"{capitalised(name_ranks(unreduced))} ended that backward pass without reducing all gradients"
         return _told(replace(finding, culprits=unreduced), f"{note}, as happens with unused parameters.", _UNUSED)
@@ -69,6 +72,19 @@ def with_reason(graph: WaitGraph, finding: Finding) -> Finding:
         note = f"The broadcast of {name_ranks(syncing)} comes from DDP's forward pass, which sends the model's buffers."
         return _told(finding, note, _BUFFERS if len(syncing) * 2 <= len(ranks) else finding.advice)
     return finding
+
+
+def of_skipped_group(graph: WaitGraph, lasted: float) -> Finding | None:
+    """Groups are named by counting, so ranks that once skipped a new_group meet their peers in no later one."""
+    by_count = defaultdict(list)
+    for rank in graph.snapshot.ranks:
+        by_count[rank.rendezvous_calls].append(rank.rank)
+    if len(by_count) != 2 or not any(wait.op == "new_group" for wait in graph.waits.values()):
+        return None
+    (fewer, behind), (more, ahead) = sorted(by_count.items())
+    note = f"{capitalised(name_ranks(behind))} made {fewer} process groups in all, and {name_ranks(ahead)} made {more}."
+    claim = "ranks have not all made the same calls of new_group"
+    return Finding("stall", "collective_mismatch", minority([behind, ahead]), lasted, claim, [note], advice=_GROUPS)
 
 
 def _told(finding: Finding, note: str, advice: str) -> Finding:

@@ -14,6 +14,7 @@ from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.idle import Idleness, unlike_the_others
 from train_exporter.diagnosis.status import NEAR_TIMEOUT_SHARE, seconds_to_last_call
 from train_exporter.diagnosis.waits import collectives_over
+from train_exporter.diagnosis.where import training_thread
 from train_exporter.model.causes import CAUSES, LOOPBACK, NODES, Cause
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.wording import name_ranks
@@ -33,7 +34,9 @@ def _gravest_cause(graph: WaitGraph, ranks: Sequence[Rank], stalled: bool = True
     def cause(rank: Rank) -> Cause:
         if rank.gpu_failed or rank.rank in graph.stuck_devices:
             return "gpu"
-        if rank.suspended or (stalled and rank.frozen):
+        thread = training_thread(rank)  # torch.save keeps the GIL while it opens its file
+        in_storage = rank.phase == "checkpoint" and thread is not None and thread.blocked_on in ("disk", "pipe")
+        if rank.suspended or (stalled and rank.frozen and not in_storage):
             return "frozen"
         if rank.rank in graph.awaited_at_init:
             return "rendezvous"

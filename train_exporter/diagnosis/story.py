@@ -36,7 +36,7 @@ def activity(process: Process, thread: Thread | None) -> str:
     if process.state in ("stopped", "tracing-stop"):
         return "suspended"
     if process.working and not (thread and thread.blocked_on == "child"):
-        return "working"
+        return "computing" if process.state == "running" else "working"
     if thread and thread.polls_for:
         return "polling for a file" if thread.polls_for == "file" else "polling"
     if thread and thread.blocked_on:
@@ -78,7 +78,7 @@ def story_of(snapshot: Snapshot, rank: Rank, cause: Cause, issued_at: Sequence[F
         yield from _target(thread)
         yield from _other_end(snapshot, rank, thread)
     if rank.handling is not None:
-        yield _raised(rank.handling, " and still being handled,")
+        yield _raised(rank.handling, " earlier and not yet dealt with")
     if issued_at is None and awaited is None:
         yield from _of_relatives(rank)
     yield from _of_compiles(snapshot, rank, cause)
@@ -132,7 +132,9 @@ def _of_relatives(rank: Rank) -> Iterator[str]:
         return
     for lost in _lost_children(rank):
         if lost.failure is not None:
-            yield _raised(lost.failure, f" by its child (pid {lost.pid})")
+            yield _raised(
+                lost.failure, " by a thread that has died," if lost.is_thread else f" by its child (pid {lost.pid})"
+            )
         else:
             how = "ended" if lost.status is None else ending(lost.status)
             yield f"Its child {lost.name} (pid {lost.pid}) {how} {duration(lost.age_seconds)} ago."
@@ -169,14 +171,16 @@ def next_step(snapshot: Snapshot, rank: Rank, cause: Cause, has_line: bool) -> s
     """Advice that follows from the story, or "" if the cause's own advice fits best."""
     if rank.failure is not None and rank.failure.lost_worker:
         return "Run with num_workers=0 and `python -X faulthandler` to see where it dies. Check dmesg and /dev/shm too."
-    if rank.failure is not None or cause not in ("user_code", "dataloader", "rendezvous", "checkpoint"):
+    if rank.failure is not None or cause not in ("user_code", "dataloader", "rendezvous", "checkpoint", "frozen"):
         return ""
     awaited = awaited_worker(rank)
     thread = main_thread(awaited[1]) if awaited else training_thread(rank)
     if rank.loader_is_empty:
         return "The loader is empty: check the dataset's size on this rank against batch_size and drop_last."
     if rank.only_communicates:
-        return "Find what that loop polls for, and why it never comes."
+        return (
+            "Find what that loop polls for. If it is healthy work, wrap it in train_exporter.phase(limit_seconds=...)."
+        )
     if rank.phase == "compile" and _recompiles_alone(snapshot, rank) is not None:
         return "TORCH_LOGS=recompiles says why. Give all ranks the same shapes, or compile with dynamic=True."
     if any(_flushes_queue(process) for process in (rank.process, *rank.children) if process):
@@ -184,11 +188,11 @@ def next_step(snapshot: Snapshot, rank: Rank, cause: Cause, has_line: bool) -> s
     if thread is None:
         return ""
     if thread.blocked_on and not awaited and _lost_children(rank):
-        return "Fix what ended that child, and make the wait for it notice its death."
-    if cause == "checkpoint" or (cause == "rendezvous" and rank.attached):
+        return "Fix what ended that child or thread, and make the wait for it notice its death."
+    if cause == "checkpoint" or (cause == "rendezvous" and rank.attached) or (cause == "frozen" and not thread.target):
         return ""
     if thread.polls_for == "file":
-        return "Find who was to make or remove the file that it polls for."
+        return "Find who was to make or remove that file. If it is a lock that a killed process has left, delete it."
     if thread.blocked_on in ADVICE_BY_BLOCKER and not (awaited and thread.blocked_on == "lock"):
         return ADVICE_BY_BLOCKER[thread.blocked_on]
     return "Look at what that line waits for, and give the wait a timeout." if has_line and not rank.attached else ""

@@ -21,6 +21,7 @@ _IN_TORCH_CHECKOUT = re.compile(
 )
 _RESUMED = re.compile(r"^torch_dynamo_resume_in_(.+)_at_\d+$")  # what follows a graph break in a compiled function
 _NAMELESS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_ARGUMENT_PARSERS = ("absl", "click", "fire", "hydra", "jsonargparse", "typer", "tyro")  # they call a trainer's main
 _MODULE_CALL = Frame("_call_impl", "<torch>", 0)
 
 
@@ -74,7 +75,7 @@ def _telling(frames: Sequence[Frame], origins: Sequence[int]) -> tuple[list[int]
     """
     named = [index for index, origin in enumerate(origins) if origin != _RUNTIME]
     own = [index for index in named if origins[index] == _USER]
-    in_libraries = [index for index in named if not own or index < own[0]]
+    in_libraries = [i for i in named if (not own or i < own[0]) and _package(frames[i]) not in _ARGUMENT_PARSERS]
     call = max((index for index, frame in enumerate(frames) if frame.function == _MODULE_CALL.function), default=None)
     if call is not None and named and named[0] < call:
         caller = [index for index in named if index > call]
@@ -149,8 +150,10 @@ def where_stopped(rank: Rank) -> Frame | None:
     if rank.failure is not None:
         return None if rank.failure.lost_worker else user_frame(rank.failure.frames)
     awaited, thread = awaited_worker(rank), training_thread(rank)
-    in_worker = worker_frame(awaited[1]) if awaited and not rank.frozen else None
-    return in_worker or user_frame(thread.frames if thread else ())
+    frames = thread.frames if thread else ()
+    # If the rank itself is in none of the user's code, the whole trainer is a package, so its worker's line counts.
+    in_worker = worker_frame(awaited[1], not users_own_frame(frames)) if awaited and not rank.frozen else None
+    return in_worker or user_frame(frames)
 
 
 def where_time_goes(ranks: Sequence[Rank], peers: Sequence[Rank], in_workers: bool) -> dict[int, Frame | None]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from train_exporter.launch.launchers import MPI_RANK, command_options, number
@@ -68,4 +69,5 @@ def _launching(pid: int, launcher: _Python) -> Launching:
     address = given.get("rdzv_endpoint") or (f"{host or '127.0.0.1'}:{port}" if host or is_torchrun else "")
     timeout = re.search(r"(?:^|,)\s*(?:join_)?timeout=(\d{1,9})", given.get("rdzv_conf", ""))
     nodes = given.get("nnodes") or given.get("num_machines", "")
-    return Launching(address[:200], nodes[:20], float(timeout[1]) if timeout else None)
+    launching = Launching(address[:200], nodes[:20])
+    return replace(launching, timeout_seconds=float(timeout[1]), timeout_is_given=True) if timeout else launching

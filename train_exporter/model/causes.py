@@ -73,6 +73,12 @@ ADVICE_BY_BLOCKER: dict[Blocker | None, str] = {
 }
 SAME_ERROR = "Fix that error. Look at what all ranks share: the code, its settings, the data or the storage."
 _ABORTED_ITSELF = "Read the end of that rank's stderr. Native code aborted it, as NCCL's watchdog does on a CUDA error."
+_FIND_CRASH = "To get the line, run again with PYTHONFAULTHANDLER=1."
+_BY_SIGNAL: dict[int, str] = {
+    signal.SIGABRT: _ABORTED_ITSELF,
+    signal.SIGBUS: f"Look for a mapped file that was truncated or rewritten, or for a full /dev/shm. {_FIND_CRASH}",
+    signal.SIGSEGV: f"Native code crashed in that rank. {_FIND_CRASH}",
+}
 _STRAY_SIGNAL = (
     "Only that rank got the signal. Look on its host for the sender (earlyoom, a clean-up script, a stray kill)."
 )
@@ -125,7 +131,7 @@ def _user_code_claim(c: Culprit) -> str:
 def _dead_advice(c: Culprit) -> str:
     if _signalled_alone(c):
         return _STRAY_SIGNAL
-    return _ABORTED_ITSELF if c.rank.exit is not None and c.rank.exit.status == -signal.SIGABRT else ""
+    return _BY_SIGNAL.get(-(c.rank.exit.status or 0), "") if c.rank.exit else ""
 
 
 def _dataloader_advice(c: Culprit) -> str:

@@ -169,13 +169,14 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class EndedChild:
-    """A child process of a rank that ended at about the time when the rank stopped."""
+    """A child process of a rank, or a side thread, that has ended."""
 
     pid: int
     name: str = ""
     age_seconds: float = 0.0
     status: int | None = None  # the exit code, or minus the signal
-    failure: Failure | None = None  # known for a child that multiprocessing has forked
+    failure: Failure | None = None  # known for a child that multiprocessing has forked, and for a thread
+    is_thread: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +185,8 @@ class Launching:
 
     address: str = ""
     nodes: str = ""  # as the user wrote it: "2" or "2:4"
-    timeout_seconds: float | None = None  # if the user has given one
+    timeout_seconds: float = 600.0  # the shortest of torchrun's defaults
+    timeout_is_given: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from train_exporter.rank.watcher_connection import WatcherConnection
 from train_exporter.system.threads import UnlistedThread
 
 PERIOD_SECONDS = 0.2
+_BETWEEN_SECONDS = 0.0003
 _MOST_THREADS = 64
 _PAUSE_SECONDS = 0.1  # the longest that a fork waits for our thread to end
 
@@ -68,13 +69,19 @@ class Housekeeper:
 
     def _loop(self, running: Any) -> None:
         recorder = self._recorder
-        while not running.acquire(timeout=max(self._tick_at - monotonic(), 0.0)):
+        while not running.acquire(timeout=_BETWEEN_SECONDS if recorder.between_ticks else self._seconds_to_tick()):
+            if recorder.between_ticks and self._seconds_to_tick():
+                self._run("steps", recorder.between_ticks, monotonic())
+                continue
             recorder.slots[layout.HEARTBEAT_AT] = now = monotonic()
             self._run("watcher", self._tend_connection, now)
             self._run("lifecycle", self._follow_training_thread, now)
             for probe, task in recorder.tasks:
                 self._run(probe, task, now)
             self._tick_at = monotonic() + PERIOD_SECONDS  # kept across pauses, or frequent forks would stop the ticks
+
+    def _seconds_to_tick(self) -> float:
+        return max(self._tick_at - monotonic(), 0.0)
 
     def _run(self, probe: str, task: Callable[[float], object], now: float) -> None:
         try:

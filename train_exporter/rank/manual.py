@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar, cast
 
 from train_exporter.board import layout
-from train_exporter.model.vocabulary import EVENT_PHASE, PHASES
+from train_exporter.model.vocabulary import EVENT_PHASE, PHASES, STARTUP
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
 from train_exporter.rank.probes.batch_sizes import evident_size
@@ -71,8 +71,8 @@ class Phase(ContextDecorator):
         context = self._find_context()
         if context is None or (recorder := context.recorder or context.activate()) is None:
             return
-        # Phases describe the training thread. Before the first step, any thread may turn out to be that one.
-        if get_ident() != recorder.training_thread and recorder.slots[layout.STEPS]:
+        # Phases describe the training thread. During start-up, any thread may turn out to be that one.
+        if get_ident() != recorder.training_thread and recorder.stage != STARTUP:
             return
         limit_seconds = 0.0
         with context.guard("lifecycle"):

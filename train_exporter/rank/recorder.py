@@ -50,6 +50,7 @@ class Recorder:
         # These run on the housekeeping thread: tasks at each tick, and the others when the watcher asks by name.
         self.tasks: list[tuple[str, Callable[[float], object]]] = []  # each with its probe's name
         self.on_request: dict[str, Callable[[float], object]] = {}
+        self.between_ticks: Callable[[float], object] | None = None  # while set, it is called again and again
 
         slots[layout.STARTED_AT] = slots[PHASE_SINCE] = slots[layout.STEP_AT] = started_at
         slots[PROGRESS_AT] = slots[layout.HEARTBEAT_AT] = monotonic()

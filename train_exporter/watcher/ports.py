@@ -61,6 +61,12 @@ class Port:
         self._health.failed("listen", f"cannot serve on {address} ({problem}); will keep trying, and training goes on")
         return False
 
+    def release(self, server: Endpoint, retry_at: float) -> None:
+        server.close()
+        if self.requests is not None:
+            self.requests.close()
+        self.number, self.requests, self._retry_at = None, None, retry_at
+
     def _listen(self, server: Endpoint, port: int) -> None:
         try:
             server.listen(self.host, port)

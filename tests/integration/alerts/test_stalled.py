@@ -195,7 +195,7 @@ def test_a_working_culprits_page_still_comes_before_the_timeout_of_another_nodes
         working = watcher(each(blocked, B, now - 60), "stall", "user_code", [5], SAVE, page_after_seconds=885.0)
         return {"a": watcher(each(waiting, A, now - 60, timeout_seconds=600.0)), "b": working}
 
-    tell(tmp_path, story, 645, {"TrainingNearTimeout": (375, None), PAGE: (585, None)})
+    tell(tmp_path, story, 645, {"TrainingNearTimeout": (360, None), PAGE: (585, None)})
 
 
 def test_flaky_scrapes_neither_resolve_the_page_nor_lose_its_culprit(tmp_path):

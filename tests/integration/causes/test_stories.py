@@ -34,10 +34,12 @@ FAULTS = {
         """
         def fault():
             try: {}["cached"]
-            except KeyError: time.sleep(3600)
+            except KeyError:
+                with threading.Lock(): time.sleep(3600)
+            print("built")
         """,
         ("stall", "user_code", "fault"),
-        ["still being handled.*KeyError"],
+        ["not yet dealt with.*KeyError"],
     ),
     "a child that raised": (
         """
@@ -49,6 +51,20 @@ FAULTS = {
         """,
         ("stall", "user_code", "fault"),
         [r"its child \(pid \d+\) in simulate \(.*ZeroDivisionError"],
+    ),
+    "a thread that raised": (
+        """
+        import queue
+        def decode(): raise ValueError("bad header")
+        def fault(): threading.Thread(target=decode).start(), queue.Queue().get()
+        """,
+        ("stall", "user_code", "fault"),
+        [r"thread that has died, in decode \(.*ValueError"],
+    ),
+    "a checkpoint's file that does not open": (
+        "def fault(): os.mkfifo(FOLDER / 'model.pt'), torch.save({}, FOLDER / 'model.pt')",
+        ("stall", "checkpoint", "fault"),
+        ["Blocked on: /.*/model.pt"],
     ),
     "a child that is blocked on a lock held by another": (
         """

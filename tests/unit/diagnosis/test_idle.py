@@ -7,7 +7,7 @@ import pytest
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.diagnosis.status import may_abort
-from train_exporter.model.snapshot import Frame, Gpu, Group, PendingOp, Process, Rank, Snapshot, Thread
+from train_exporter.model.snapshot import Frame, Gpu, Group, PendingOp, Process, Rank, Rendezvous, Snapshot, Thread
 
 WORLD = Group("0", ((0, 3, 1),), "gloo", 600.0, entered=4, completed=4)
 
@@ -95,3 +95,11 @@ def test_strangers_see_no_path_or_address():
 def test_advice_names_no_line_where_none_is_shown():
     verdict = diagnose(job(Rank(0, progress_age_seconds=20), world_size=1))
     assert "that line" not in verdict.advice
+
+
+def test_a_rank_that_once_skipped_a_new_group_is_named():
+    def making(number, count):
+        return replace(rank(number, 20), rendezvous=Rendezvous("new_group", "", count, 20), rendezvous_calls=count)
+
+    verdict = diagnose(job(making(0, 3), making(1, 3), making(2, 2)))
+    assert (verdict.cause, verdict.culprits) == ("collective_mismatch", (2,))

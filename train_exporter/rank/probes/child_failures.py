@@ -1,4 +1,4 @@
-"""Brings the exception that ended a rank's forked child to the rank's board.
+"""Brings the exception that ended a rank's forked child, or one of its side threads, to the rank's board.
 
 The rank often waits for ever for such a child's next message. The child has no board, so it writes to a page of memory
 that it has inherited, and the rank's housekeeping thread passes that on.
@@ -32,9 +32,10 @@ def install(context: Context, recorder: Recorder) -> None:
 
 
 def report(context: Context, error: BaseException | None) -> None:
-    """Runs in the child, whose target has ended with this exception or none."""
+    """Runs in the child or on the thread, whose target has ended with this exception or none."""
     if (page := context.child_failure_page) is not None and isinstance(error, Exception):
-        failure = describe_failure(error, frames_of(error)[:_MOST_FRAMES], monotonic()) | {"pid": os.getpid()}
+        failure = describe_failure(error, frames_of(error)[:_MOST_FRAMES], monotonic())
+        failure |= {"pid": os.getpid(), "is_thread": context.recorder is not None}
         if len(text := json.dumps(failure).encode() + b"\0") <= len(page):
             page[1 : len(text)] = text[1:]
             page[0] = text[0]  # written last, since it tells the rank that the rest is there

@@ -12,7 +12,7 @@ from train_exporter.board import layout
 from train_exporter.model.vocabulary import FINISHING
 from train_exporter.rank.context import Context
 from train_exporter.rank.frames import describe_stack
-from train_exporter.rank.probes import prompt
+from train_exporter.rank.probes import child_failures, prompt
 from train_exporter.rank.probes.failures import publish_failure, record_exception
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.wrapping import hide_our_frames
@@ -44,9 +44,11 @@ def _watch_other_ways_out(context: Context, recorder: Recorder) -> None:
         return context.recorder is recorder and threading.get_ident() == recorder.training_thread
 
     def excepthook(raised: Any) -> None:
-        if on_training_thread() and raised.exc_value is not None:
-            with context.guard("lifecycle"):
+        with context.guard("lifecycle"):
+            if on_training_thread() and raised.exc_value is not None:
                 record_exception(recorder, raised.exc_value)
+            elif context.recorder is recorder:
+                child_failures.report(context, raised.exc_value)
         previous_hook(raised)
 
     @wraps(previous_exit)

@@ -6,7 +6,7 @@ finds there. A frame without the mark is therefore a new call, even if the same 
 """
 
 import threading
-from time import monotonic, sleep
+from time import monotonic
 from types import FrameType
 
 from train_exporter.board import layout
@@ -17,8 +17,9 @@ from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import FORWARD_CALLS, has_made_optimizer
 
 _QUIET_SECONDS = 1.0
-# A CPU that mostly waits for its GPU is seldom caught in a module, so after a while each look becomes a burst of looks.
-_BURST_FROM_SECONDS, _BURST_UNTIL_SECONDS, _BURST_SECONDS = 2.0, 60.0, 0.03
+# A CPU that mostly waits for its GPU is seldom caught in a module. So just before it would report a stall, the watcher
+# asks for a search, in which we look thousands of times a second for this long.
+_SEARCH_SECONDS = 1.2
 # A script may peek at a batch or try its model while it starts. Past these counts, it is running.
 _RUNNING_BATCHES, _RUNNING_SIGHTINGS = 3, 10
 
@@ -26,35 +27,39 @@ _RUNNING_BATCHES, _RUNNING_SIGHTINGS = 3, 10
 class _Sampler:
     def __init__(self, context: Context, recorder: Recorder) -> None:
         self._context, self._recorder, self._slots = context, recorder, recorder.slots
-        self._looked_at = 0.0
+        self._looked_at = self._search_until = 0.0
         self._sightings = 0
         self._has_optimizer = False
 
     def tick(self, now: float) -> None:
-        recorder, slots = self._recorder, self._slots
+        slots = self._slots
         if self._context.torch is None:
             return
         if not (self._has_optimizer or slots[layout.STEPS]):
             self._follow_job_without_optimizer()
-        if now - slots[layout.PROGRESS_AT] < _QUIET_SECONDS:
-            return
-        unseen_seconds = now - max(slots[layout.PROGRESS_AT], slots[layout.FORWARD_AT])
-        until = now + _BURST_SECONDS * (_BURST_FROM_SECONDS < unseen_seconds < _BURST_UNTIL_SECONDS)
-        # In another phase, a module may be a dataset's transform, or be traced by the compiler.
-        while recorder.phase == recorder.default_phase and not (recorder.in_backward or slots[layout.BLOCKING_SERIAL]):
-            if self._look() or monotonic() >= until:
-                return
-            sleep(0.001)
+        if now - slots[layout.PROGRESS_AT] > _QUIET_SECONDS:
+            self._look()
+
+    def begin_search(self, now: float) -> None:
+        self._search_until, self._recorder.between_ticks = now + _SEARCH_SECONDS, self._search
+
+    def _search(self, now: float) -> None:
+        if now > self._search_until or not self._look():
+            self._recorder.between_ticks = None
 
     def _look(self) -> bool:
-        """Returns whether the training thread is in a module's call."""
+        """Returns whether it is worth looking again at once."""
+        recorder, slots = self._recorder, self._slots
+        # In another phase, a module may be a dataset's transform, or be traced by the compiler.
+        if recorder.phase != recorder.default_phase or recorder.in_backward or slots[layout.BLOCKING_SERIAL]:
+            return False
         before, self._looked_at = self._looked_at, monotonic()
-        call = _module_call(current_frames().get(self._recorder.training_thread))
+        call = _module_call(current_frames().get(recorder.training_thread))
         if call is not None and call.f_trace_lines:
             call.f_trace_lines = False  # the mark; it only tells a debugger to skip the rest of torch's wrapper
-            self._slots[layout.FORWARD_AT] = before  # all that we know is that the call began after the last look
+            slots[layout.FORWARD_AT] = before  # all that we know is that the call began after the last look
             self._sightings += 1
-        return call is not None
+        return call is None
 
     def _follow_job_without_optimizer(self) -> None:
         """Such a job never takes the first step that ends its start-up, or that shows which thread is its loop."""
@@ -87,4 +92,6 @@ def _module_call(frame: FrameType | None) -> FrameType | None:
 
 
 def install(context: Context, recorder: Recorder) -> None:
-    recorder.tasks.append(("steps", _Sampler(context, recorder).tick))
+    sampler = _Sampler(context, recorder)
+    recorder.tasks.append(("steps", sampler.tick))
+    recorder.on_request["find_forward"] = sampler.begin_search

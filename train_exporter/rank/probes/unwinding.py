@@ -38,14 +38,16 @@ def install(context: Context, recorder: Recorder) -> None:
 
 def _raises_again(handler: FrameType) -> bool:
     """Whether the block that the frame is in ends by raising, as `finally` does, and not by carrying on."""
-    branched = False
+    branched, skip_to = False, handler.f_lasti + 1
     for instruction in dis.get_instructions(handler.f_code):
         name = instruction.opname
-        if instruction.offset <= handler.f_lasti:
+        if instruction.offset < skip_to:
             continue
         if name == "RERAISE" or (not branched and (name == "RAISE_VARARGS" or instruction.argval == "exit")):
             return True
         if name == "POP_EXCEPT":
             return False
+        if name == "JUMP_FORWARD":  # such as over the code by which a `with` block raises again
+            skip_to = instruction.argval
         branched |= "JUMP_IF" in name
     return False

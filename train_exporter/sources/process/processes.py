@@ -64,10 +64,11 @@ class ProcessReader:
         self._swept_at = clock()
         self._tcp: tuple[float, dict[str, tcp.Connection]] = float("-inf"), {}
 
-    def read(self, pid: int, thread: int | None = None, closely: bool = False) -> Process:
+    def read(self, pid: int, thread: int | None = None, closely: bool = False, is_rank: bool = True) -> Process:
         """Reads one process. `thread` is the native id of the thread that trains, by default the main one.
 
         `closely` adds its sockets and the children of all its threads, which cost too much to read all the time.
+        Only a rank has the heartbeat by which a spin on its GPU is told from work.
         Once a process has ended, its pid reads as ended for as long as it is asked about, even if the pid is reused.
         """
         now = self._clock()
@@ -92,7 +93,7 @@ class ProcessReader:
         io = _io(f"/proc/{pid}")
         if now - known.slow_facts_at >= SLOW_FACTS_SECONDS:
             known.slow_facts_at = now
-            _refresh_slow_facts(pid, known, stat.threads)
+            _refresh_slow_facts(pid, known, stat.threads if is_rank else known.threads_searched)
         if (task, closely) != (known.task, known.closely):
             known.task, known.closely = task, closely
             known.history.clear()

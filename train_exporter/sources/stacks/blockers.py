@@ -44,8 +44,9 @@ def annotate(pid: int, threads: Iterable[Thread], proc: str = "/proc") -> tuple[
 
 def _annotated(process: str, thread: Thread) -> Thread:
     blocked_on = _blocker(process, thread)
-    polls_for = polled_at(process, thread.frames[0]) if blocked_on == "sleep" and thread.frames else None
-    return replace(thread, blocked_on=blocked_on, polls_for=polls_for)
+    if blocked_on == "sleep" and thread.frames and (polled := polled_at(process, thread.frames[0])):
+        return replace(thread, blocked_on=blocked_on, polls_for=polled[0], target=polled[1])
+    return replace(thread, blocked_on=blocked_on)
 
 
 def _blocker(process: str, thread: Thread) -> Blocker | None:

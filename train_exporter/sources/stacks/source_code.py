@@ -21,14 +21,14 @@ def line_at(process: str, frame: Frame) -> str:
     return line[:500].decode(errors="replace").partition("#")[0].strip()
 
 
-def polled_at(process: str, frame: Frame) -> Polled | None:
-    """What the loop around a sleeping frame keeps checking. None if it is in no loop that could end."""
+def polled_at(process: str, frame: Frame) -> tuple[Polled, str | None] | None:
+    """What the loop around a sleeping frame keeps checking, and for a file the code that does. None if nothing."""
     source = _source(process, frame)
     return _polled(source, frame.line) if len(source) <= _MOST_PARSED_BYTES else None
 
 
 @lru_cache(maxsize=8)
-def _polled(source: bytes, line: int) -> Polled | None:
+def _polled(source: bytes, line: int) -> tuple[Polled, str | None] | None:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):
@@ -42,21 +42,23 @@ def _polled(source: bytes, line: int) -> Polled | None:
     tests = [node.test for node in ast.walk(loop) if isinstance(node, ast.If) and _leaves(node)]
     if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
         tests.append(loop.test)
-    called = {name for test in tests for name in _calls(test)}
-    if "backward" in _calls(loop) or not (called or (tests and isinstance(loop, ast.While))):
+    called = {name: call for test in tests for name, call in _calls(test)}
+    if "backward" in dict(_calls(loop)) or not (called or (tests and isinstance(loop, ast.While))):
         return None  # it is the training loop, or only counts
     helpers = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name in called)
-    return "file" if _FILE_CHECKS & called.union(*map(_calls, helpers)) else "condition"
+    calls = [*called.items(), *(each for helper in helpers for each in _calls(helper))]
+    check = next((call for name, call in calls if name in _FILE_CHECKS), None)
+    return ("file", ast.unparse(check)[:200]) if check else ("condition", None)
 
 
 def _leaves(branch: ast.If) -> bool:
     return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(branch))
 
 
-def _calls(tree: ast.AST) -> Iterator[str]:
+def _calls(tree: ast.AST) -> Iterator[tuple[str, ast.Call]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
-            yield getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+            yield getattr(node.func, "attr", None) or getattr(node.func, "id", ""), node
 
 
 def _source(process: str, frame: Frame) -> bytes:

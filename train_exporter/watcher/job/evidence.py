@@ -70,7 +70,7 @@ class Evidence:
             self._pinged_at = now
             for rank in wary:
                 if rank.attached and not rank.pending:
-                    _ping_device(members[rank.rank])
+                    _ask_for_signs_of_progress(members[rank.rank], rank)
         # These may have been anywhere when stacks were last taken.
         fresh = {pid for pid, rank in stuck.items() if not self.is_of_pause(pid, rank.progress_age_seconds, now)}
         alarmed = verdict.kind not in ("healthy", "slow")
@@ -148,9 +148,11 @@ def _key_processes(rank: Rank) -> list[Process]:
     return [process for process in processes if process and process.state != "gone"] if rank.live else []
 
 
-def _ping_device(member: Member) -> None:
-    """A GPU with no mark in its queue could be idle or stuck, so the rank's housekeeping thread is asked to add one."""
-    # A rank with no heartbeat reads no messages, and pings would pile up in front of a request for its stacks.
-    listens = time.monotonic() - member.board.last_alive_at < _PING_SECONDS
-    if listens and member.board.last_mark and not member.decoder.device.queued():
-        member.ask("ping_device")
+def _ask_for_signs_of_progress(member: Member, rank: Rank) -> None:
+    # A rank with no heartbeat reads no messages, and these would pile up in front of a request for its stacks.
+    if time.monotonic() - member.board.last_alive_at > _PING_SECONDS:
+        return
+    if member.board.last_mark and not member.decoder.device.queued():
+        member.ask("ping_device")  # a GPU with no mark in its queue could be idle or stuck
+    if rank.overdue_seconds < 0:
+        member.ask("find_forward")

@@ -11,6 +11,7 @@ from train_exporter.tracking.limits import Gap, learned_limit, with_gap
 from train_exporter.watcher.job.member import Member
 
 _WAIT_SECONDS = 2.0
+_FIRST_BATCHES = 3
 
 
 class _Pause(NamedTuple):
@@ -56,7 +57,9 @@ class Limits:
         self._pauses = {pid: pause._replace(excused=True) for pid, pause in self._pauses.items()}
 
     def observe(self, live: Sequence[Member], sees_all: bool, now: float) -> None:
-        self._steps = int(max((member.board.steps or member.board.batches for member in live), default=self._steps))
+        # For a job that takes no steps, batches stand in. It counts as running only after its first few.
+        counts = (member.board.steps or max(member.board.batches - _FIRST_BATCHES, 0) for member in live)
+        self._steps = int(max(counts, default=self._steps))
         latest = max((member.progress_at for member in live), default=0.0)
         own_limit = {m for m in live if m.board.compiling or m.board.declared_limit or m.board.idle}
         usual, pauses = self.usual(now), {}

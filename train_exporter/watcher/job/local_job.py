@@ -100,7 +100,11 @@ class LocalJob:
 
     def _find_unattached(self, now: float) -> None:
         if self.command is not None:
-            self._unattached.find(self.command[0], None, now if self._unattached.found else self.command[1])
+            pid, idle_since = self.command
+            self._unattached.find(pid, None, idle_since)
+            self.command = pid, now  # a process that appears later has been idle for no longer than this
+            if self._process_reader.read(pid, None, True, False).working:  # such as an rsync beside the script
+                self._unattached.note_work(now)
         else:
             self._unattached.find(self._launch.launcher_pid if self._absent_ranks else None, self._absent_ranks, now)
 
@@ -119,13 +123,13 @@ class LocalJob:
             board = member.board
             saving, quiet = board.phase == CHECKPOINT, member.progress_at < quiet_before and not board.has_open_ops
             found[member.pid] = read(member.pid, int(board.training_thread), saving or quiet)
-            if saving and found[member.pid].transferring:
+            if saving and found[member.pid].transferring and not board.is_in_collective:
                 member.note_progress(now)
             for pid in board.worker_pids:
                 known = None if thorough else before.get(pid)
                 found[pid] = known or read(pid, None, quiet and board.phase == INPUT)
         for each in self._unattached.found:
-            found[each.pid] = read(each.pid, None, True)
+            found[each.pid] = read(each.pid, None, True, False)
         self._processes = found
 
     def _process(self, pid: int, unread_state: str = "gone") -> Process:
@@ -239,7 +243,7 @@ class LocalJob:
             rank = replace(rank, ended_children=(*others, failed))
         handling, unwinding = member.decoder.handling(now)
         # An exception on its way through `finally` may yet be caught, so it is a failure only once the rank is stuck.
-        limit = member.board.declared_limit or self._limits.usual(now)
+        limit = member.board.declared_limit or (self._limits.usual(now) if rank.pending else self._limits.of(rank, now))
         if unwinding and rank.progress_age_seconds > limit and not (rank.process and rank.process.working):
             return replace(rank, failure=rank.failure or handling)
         prefetcher = int(member.board.prefetching_thread)
