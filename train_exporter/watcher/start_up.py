@@ -26,7 +26,7 @@ def main(command_pid: int, idle_since: float, script: str) -> None:
     session.job.command = command_pid, idle_since
     try:
         seconds = 0.0
-        while 0 not in (ready := select.select([0, *filter(None, [session.port.requests])], [], [], seconds)[0]):
+        while 0 not in (ready := _readable(session.port.requests, seconds)):
             if ready:
                 _answer_port_request(session)
             seconds = 0.4 if session.tick() else 1.0
@@ -39,6 +39,10 @@ def main(command_pid: int, idle_since: float, script: str) -> None:
         console.flush(1.0)
     finally:
         os._exit(0)
+
+
+def _readable(requests: socket.socket | None, seconds: float) -> list[int]:
+    return select.select([0, requests.fileno()] if requests else [0], [], [], seconds)[0]
 
 
 def _answer_port_request(session: Session) -> None:
