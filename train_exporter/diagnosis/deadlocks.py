@@ -142,6 +142,8 @@ def unexplained_stall(graph: WaitGraph) -> Finding | None:
     lasted = min((rank.overdue_seconds for rank in live), default=0.0)
     if lasted <= 0 or any(wait.age_seconds < _SETTLED_SECONDS for wait in graph.waits.values()):
         return None
+    if all(rank.only_communicates for rank in live):  # `endless_communication` has seen a peer train lately.
+        return None
     if snapshot.complete:
         claim = "no rank makes progress, and the evidence does not say because of which"
         unread = f"Whether {name_ranks(sorted(graph.unsure))} wait in a collective cannot be read."

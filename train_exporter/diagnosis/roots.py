@@ -73,13 +73,13 @@ def waiting_launcher(graph: WaitGraph) -> Finding | None:
 
 def endless_communication(graph: WaitGraph) -> Finding | None:
     """Ranks whose collectives keep completing are named together, since at each look another one seems to wait."""
-    ranks = [rank for rank in graph.snapshot.ranks if rank.live]
+    ranks = graph.snapshot.ranks
     polling = [rank for rank in ranks if rank.only_communicates]
-    if not polling or not all(rank.overdue for rank in ranks):
+    # They may be serving a peer that trains, or that did until it ended just now.
+    lasted = min(rank.progress_age_seconds for rank in ranks) - polling[0].limit_seconds if polling else 0.0
+    if lasted <= 0:
         return None
-    lasted = min(rank.overdue_seconds for rank in ranks)
     note = "Collectives go on completing, but there is no step, batch or forward pass."
-    # On a part of the job, these ranks may be serving peers that train.
     culprits = [rank.rank for rank in polling]
     return Finding("stall", "user_code", culprits, lasted, notes=[note], conclusive=graph.snapshot.complete)
 

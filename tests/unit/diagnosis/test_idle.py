@@ -7,7 +7,7 @@ import pytest
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.diagnosis.status import may_abort
-from train_exporter.model.snapshot import Frame, Gpu, Group, PendingOp, Process, Rank, Rendezvous, Snapshot, Thread
+from train_exporter.model.snapshot import Exit, Frame, Gpu, Group, PendingOp, Process, Rank, Rendezvous, Snapshot, Thread
 
 WORLD = Group("0", ((0, 3, 1),), "gloo", 600.0, entered=4, completed=4)
 
@@ -103,3 +103,12 @@ def test_a_rank_that_once_skipped_a_new_group_is_named():
 
     verdict = diagnose(job(making(0, 3), making(1, 3), making(2, 2)))
     assert (verdict.cause, verdict.culprits) == ("collective_mismatch", (2,))
+
+
+def test_a_rank_that_only_communicates_may_be_serving_its_peers():
+    server = replace(rank(0, 3600), only_communicates=True, limit_seconds=900)
+    finished = replace(rank(1, 3), state="finished", exit=Exit(2, 0))
+    assert diagnose(job(server, rank(1, 1), world_size=2)).kind == "healthy"
+    assert diagnose(job(server, finished, world_size=2)).kind == "healthy"
+    assert diagnose(job(server, rank(1, 20), world_size=2)).culprits == (1,)
+    assert diagnose(job(server, replace(server, rank=1), world_size=2)).culprits == (0, 1)
