@@ -5,7 +5,6 @@ import socket
 import time
 from dataclasses import replace
 
-from train_exporter.diagnosis.where import training_thread
 from train_exporter.launch.identity import Launch
 from train_exporter.model.snapshot import Exit, Process, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
@@ -19,6 +18,7 @@ from train_exporter.system import procfs
 from train_exporter.system.health import Health
 from train_exporter.tracking.limits import FLOOR_SECONDS
 from train_exporter.watcher.job.evidence import Evidence
+from train_exporter.watcher.job.interpreting import from_board, with_recent_trouble
 from train_exporter.watcher.job.limits import Limits
 from train_exporter.watcher.job.member import Member
 from train_exporter.watcher.job.roster import Roster
@@ -195,7 +195,7 @@ class LocalJob:
 
     def _rank(self, number: int, member: Member, now: float) -> Rank:
         board, members = member.board, list(self.roster.ranks.values())
-        rank = self._from_board(member, now)
+        rank = from_board(member, self._limits, self._settings.grace, now)
         alone, cancelled_at = was_signalled_alone(member, members), member.unless_outlived(self._cancelled_at)
         state = state_of(member, rank, members, cancelled_at, alone, now)
         ended = None
@@ -225,32 +225,7 @@ class LocalJob:
         )
         if any(not each.live for each in members):  # the last ops may show why a rank was aborted
             rank = replace(rank, last_ops=member.decoder.last_ops(now), last_awaited=member.decoder.last_awaited(now))
-        return self._with_limit(self._with_recent_trouble(rank, member, now), member, now)
-
-    def _from_board(self, member: Member, now: float) -> Rank:
-        """Collectives are progress for at most `grace`, since a loop may poll its peers for ever."""
-        usual_limit, progress_at = self._limits.usual(now), member.progress_at
-        patience = max(self._settings.grace, member.board.declared_limit, usual_limit)
-        polls = member.live and now - member.trained_at > patience and now - progress_at < usual_limit
-        rank = member.decoder.rank(now, member.trained_at if polls else progress_at, member.ended_at, member.status)
-        return replace(rank, only_communicates=True) if polls and not rank.idle else rank
-
-    def _with_recent_trouble(self, rank: Rank, member: Member, now: float) -> Rank:
-        if not member.live:
-            return rank
-        if failed := member.decoder.failed_child(now):
-            others = (child for child in rank.ended_children if child.pid != failed.pid)
-            rank = replace(rank, ended_children=(*others, failed))
-        handling, unwinding = member.decoder.handling(now)
-        # An exception on its way through `finally` may yet be caught, so it is a failure only once the rank is stuck.
-        limit = member.board.declared_limit or (self._limits.usual(now) if rank.pending else self._limits.of(rank, now))
-        if unwinding and rank.progress_age_seconds > limit and not (rank.process and rank.process.working):
-            return replace(rank, failure=rank.failure or handling)
-        prefetcher = int(member.board.prefetching_thread)
-        thread = training_thread(rank) if prefetcher and not rank.pending else None
-        if thread is not None and thread.blocked_on == "lock":  # it waits for the thread that reads its loader
-            return replace(rank, phase="input", training_thread=prefetcher)
-        return replace(rank, handling=handling) if handling else rank
+        return self._with_limit(with_recent_trouble(rank, member, self._limits, now), member, now)
 
     def _with_limit(self, rank: Rank, member: Member, now: float) -> Rank:
         if self.evidence.is_of_pause(member.pid, rank.progress_age_seconds, now):
