@@ -7,7 +7,18 @@ import pytest
 from train_exporter.diagnosis.judge import diagnose
 from train_exporter.diagnosis.redaction import redacted, redacted_verdict
 from train_exporter.diagnosis.status import may_abort
-from train_exporter.model.snapshot import Exit, Frame, Gpu, Group, PendingOp, Process, Rank, Rendezvous, Snapshot, Thread
+from train_exporter.model.snapshot import (
+    Exit,
+    Frame,
+    Gpu,
+    Group,
+    PendingOp,
+    Process,
+    Rank,
+    Rendezvous,
+    Snapshot,
+    Thread,
+)
 
 WORLD = Group("0", ((0, 3, 1),), "gloo", 600.0, entered=4, completed=4)
 
