@@ -128,7 +128,8 @@ def worker_frame(worker: Process, libraries: bool = False) -> Frame | None:
 def main_thread(process: Process | None, native_id: int | None = None) -> Thread | None:
     if process is None or not process.threads:
         return None
-    by_id = {thread.native_id: thread for thread in process.threads}
+    # A thread that is just being started has no frames yet, and still carries the id of the one that starts it.
+    by_id = {thread.native_id: thread for thread in sorted(process.threads, key=lambda thread: bool(thread.frames))}
     return by_id.get(native_id or process.pid) or by_id.get(process.pid) or process.threads[0]
 
 

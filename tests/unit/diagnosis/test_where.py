@@ -54,6 +54,11 @@ def test_the_training_thread_is_preferred_to_the_main_one():
     assert where_stopped(Rank(0, process=Process(10, threads=threads), training_thread=77)).function == "read_sample"
 
 
+def test_a_thread_that_is_being_started_does_not_hide_its_starters_stack():
+    threads = Thread("MainThread", (READ,), 10), Thread("MainThread", (), 10)
+    assert where_stopped(Rank(0, process=Process(10, threads=threads))).function == "read_sample"
+
+
 def test_a_failure_is_placed_where_it_was_raised():
     rank = Rank(0, process=process(10, MAIN), failure=Failure("ValueError", frames=(LIBRARY, READ, MAIN)))
     assert where_stopped(rank).function == "read_sample"
