@@ -12,7 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
+from train_exporter.system.spawning import PR_SET_PTRACER
+
+_PR_SET_PDEATHSIG = 1
 _SI_QUEUE, _SI_KERNEL = -1, 0x80
 _SIGNALFD_RECORD = struct.Struct("I4xi36xQ72x")  # the number, code and value in a signalfd_siginfo
 _STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -72,7 +74,7 @@ class Relay:
     def prepare_child(self) -> None:
         """Runs between fork and exec, and gives the command the signal settings that we were started with."""
         self._die_with_parent()
-        self._libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)  # for py-spy, under Linux's Yama
+        self._libc.prctl(PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)  # for py-spy, under Linux's Yama
         signal.signal(signal.SIGCHLD, self._inherited_sigchld)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._inherited_mask)
 

@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from train_exporter.settings import SWITCH
 from train_exporter.system import procfs
+from train_exporter.system.spawning import PACKAGE_PARENT
 
 LOOK_SECONDS, _BUSY_CORES = 1.5, 0.05
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _WATCHER = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv[2]]; "  # the job's own modules must not shadow ours
     "from train_exporter.watcher.start_up import main; main(int(sys.argv[3]), float(sys.argv[4]), sys.argv[5])"
@@ -49,7 +49,7 @@ class StartUpWatch:
 
         if starting_processes(self._pid):
             self.is_looking = False
-            arguments = "train-exporter-start-up", _PACKAGE_PARENT, str(self._pid), str(idle_since), self._script
+            arguments = "train-exporter-start-up", PACKAGE_PARENT, str(self._pid), str(idle_since), self._script
             # A write to a pipe whose reader has died would raise SIGPIPE, which `run` would pass on to the command.
             self._link, theirs = socket.socketpair()
             with theirs:

@@ -23,12 +23,12 @@ class Idleness:
     def __init__(self, graph: WaitGraph, unblocked: Sequence[Rank]) -> None:
         """`unblocked` are the live ranks that wait in no op."""
         self._graph, ranks = graph, graph.snapshot.ranks
-        pids = {(rank.host, rank.process.pid): rank.rank for rank in ranks if rank.process and rank.live}
+        pids = {(rank.host, rank.process.pid) for rank in ranks if rank.process and rank.live}
         self.waiting = {
             rank.rank
             for rank in unblocked
             if (thread := training_thread(rank)) and not self._must_move(rank)
-            if waits_for_any_peer(rank) or thread.polls_for or pids.get((rank.host, thread.other_end or 0)) is not None
+            if waits_for_any_peer(rank) or thread.polls_for or (rank.host, thread.other_end) in pids
         }
         self._job_quiet_seconds = min((rank.progress_age_seconds for rank in ranks), default=0.0)
         self._awaited_seconds = max((graph.ranks[number].progress_age_seconds for number in graph.waits), default=0.0)

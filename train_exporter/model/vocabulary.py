@@ -27,5 +27,7 @@ EVENT_STEP, EVENT_BACKWARD, EVENT_OPTIMIZER, EVENT_DEVICE_OP, EVENT_DEVICE_STEP,
 )
 RING_EVENTS = 4096  # a board keeps this many of the latest events
 
+RUNNING_BATCHES = 3  # a job with no optimizer is running from this batch on; before that it may only be peeking
+
 # The names under which a rank counts our own errors. Several probes may share one.
 PROBES = ("steps", "backward", "loader", "collectives", "checkpoints", "compile", "device", "lifecycle", "watcher")

@@ -22,10 +22,9 @@ from train_exporter.launch.job_names import digest
 from train_exporter.settings import SWITCH, Settings
 from train_exporter.system import sockets
 from train_exporter.system.descriptors import above_stdio, has_stderr
+from train_exporter.system.spawning import PACKAGE_PARENT, PR_SET_PTRACER
 from train_exporter.version import __version__
 
-_PR_SET_PTRACER = 0x59616D61
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # The starter forks and ends at once. That makes the watcher nobody's child, so that no launcher waits for it or kills
 # it with a rank's tree. It runs without `site`, which takes most of an interpreter's start-up time.
 _STARTER = "import posix, sys; posix.fork() or posix.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
@@ -136,7 +135,7 @@ class WatcherConnection:
     def _allow_stack_reads(self) -> None:
         """Linux's Yama module lets only ancestors read a process's memory, unless the process names another."""
         if self._watcher_pid is not None and self._serve_on_thread is None:
-            self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._watcher_pid), 0, 0, 0)
+            self._prctl(PR_SET_PTRACER, ctypes.c_ulong(self._watcher_pid), 0, 0, 0)
 
     def close(self) -> None:
         if self._socket is None:  # try once more, or the watcher never hears of a short-lived rank
@@ -159,7 +158,7 @@ class WatcherConnection:
 
 
 def _spawn_starter(listener_fd: int) -> "subprocess.Popen[bytes]":
-    watcher = ["-c", _WATCHER, "train-exporter-watcher", str(listener_fd), _PACKAGE_PARENT]
+    watcher = ["-c", _WATCHER, "train-exporter-watcher", str(listener_fd), PACKAGE_PARENT]
     usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         # The watcher inherits this mask, so a scheduler's signal cannot kill it before it has set its handlers.

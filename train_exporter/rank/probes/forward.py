@@ -10,7 +10,7 @@ from time import monotonic
 from types import FrameType
 
 from train_exporter.board import layout
-from train_exporter.model.vocabulary import STARTUP
+from train_exporter.model.vocabulary import RUNNING_BATCHES, STARTUP
 from train_exporter.rank.context import Context
 from train_exporter.rank.frames import current_frames
 from train_exporter.rank.recorder import Recorder
@@ -20,8 +20,7 @@ _QUIET_SECONDS = 1.0
 # A CPU that mostly waits for its GPU is seldom caught in a module. So just before it would report a stall, the watcher
 # asks for a search, in which we look thousands of times a second for this long.
 _SEARCH_SECONDS = 1.2
-# A script may peek at a batch or try its model while it starts. Past these counts, it is running.
-_RUNNING_BATCHES, _RUNNING_SIGHTINGS = 3, 10
+_RUNNING_SIGHTINGS = 10  # a script may try its model while it starts, so only this many show that it is running
 
 
 class _Sampler:
@@ -64,7 +63,7 @@ class _Sampler:
     def _follow_job_without_optimizer(self) -> None:
         """Such a job never takes the first step that ends its start-up, or that shows which thread is its loop."""
         recorder = self._recorder
-        has_batches = self._slots[layout.BATCHES] >= _RUNNING_BATCHES
+        has_batches = self._slots[layout.BATCHES] >= RUNNING_BATCHES
         if not has_batches and self._sightings < _RUNNING_SIGHTINGS:
             return
         self._has_optimizer = has_made_optimizer(self._context.torch.optim.Optimizer)

@@ -26,9 +26,10 @@ def with_recent_trouble(rank: Rank, member: Member, limits: Limits, now: float) 
         rank = replace(rank, ended_children=(*others, failed))
     handling, unwinding = member.decoder.handling(now)
     # An exception on its way through `finally` may yet be caught, so it is a failure only once the rank is stuck.
-    limit = member.board.declared_limit or (limits.usual(now) if rank.pending else limits.of(rank, now))
-    if unwinding and rank.progress_age_seconds > limit and not (rank.process and rank.process.working):
-        return replace(rank, failure=rank.failure or handling)
+    if unwinding and not (rank.process and rank.process.working):
+        limit = member.board.declared_limit or (limits.usual(now) if rank.pending else limits.of(rank, now))
+        if rank.progress_age_seconds > limit:
+            return replace(rank, failure=rank.failure or handling)
     prefetcher = int(member.board.prefetching_thread)
     thread = training_thread(rank) if prefetcher and not rank.pending else None
     if thread is not None and thread.blocked_on == "lock":  # it waits for the thread that reads its loader

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from train_exporter.diagnosis.where import training_thread, where_stopped
 from train_exporter.model.snapshot import Frame, Rank
+from train_exporter.model.vocabulary import RUNNING_BATCHES
 from train_exporter.settings import Settings
 from train_exporter.tracking.limits import Gap, learned_limit, with_gap
 from train_exporter.watcher.job.member import Member
 
 _WAIT_SECONDS = 2.0
-_FIRST_BATCHES = 3
 
 
 class _Pause(NamedTuple):
@@ -58,7 +58,7 @@ class Limits:
 
     def observe(self, live: Sequence[Member], sees_all: bool, now: float) -> None:
         # For a job that takes no steps, batches stand in. It counts as running only after its first few.
-        counts = (member.board.steps or max(member.board.batches - _FIRST_BATCHES, 0) for member in live)
+        counts = (member.board.steps or max(member.board.batches - RUNNING_BATCHES, 0) for member in live)
         self._steps = int(max(counts, default=self._steps))
         latest = max((member.progress_at for member in live), default=0.0)
         own_limit = {m for m in live if m.board.compiling or m.board.declared_limit or m.board.idle}
