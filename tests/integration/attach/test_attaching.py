@@ -118,9 +118,11 @@ def test_each_rank_serves_itself_with_no_side_process(launch):
             step = trainer()
             for batch in DataLoader(Samples(5), num_workers=1, multiprocessing_context="fork"):
                 step(batch)
-            wait_until_told("end") if rank == 1 else dist.barrier()
-            if rank == 1:
-                dist.barrier()
+            if rank == 1:  # It does not poll for the file itself, which would look like a wait for an unseen peer.
+                helper = threading.Thread(target=wait_until_told, args=["end"])
+                helper.start()
+                helper.join()
+            dist.barrier()
         fork_ranks(train)
     """
     job = launch(source, ranks=0, serve="rank", stall_after=3, port=free_port(count=2))
