@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import math
 import mmap
 import os
 from bisect import bisect_left
@@ -35,7 +34,7 @@ class Board:
         self._serials = count(1)
         for slot, value in layout.VALUES.items():
             if value.metadata["type"] == "gauge":
-                self.slots[slot] = math.nan  # tells a gauge that was never written from one that is 0
+                self.slots[slot] = layout.UNSET
 
     def observe(self, histogram: int, seconds: float) -> None:
         slots = self.slots

@@ -1,6 +1,5 @@
 """Decodes a board into a `Rank`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -167,7 +166,7 @@ def _board_values(values: Sequence[float]) -> dict[str, Any]:
     written = {}
     for slot, value in layout.VALUES.items():
         number = values[slot]
-        if not math.isnan(number) and (number or value.metadata["type"] == "gauge"):
+        if number != layout.UNSET and (number or value.metadata["type"] == "gauge"):
             written[value.name] = int(number) if value.type in (int, int | None) else number
     return written
 

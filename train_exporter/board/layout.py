@@ -7,6 +7,7 @@ numbers, and texts, carry a serial number that the reader checks before and afte
 
 import mmap
 import struct
+import sys
 from dataclasses import fields
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ def _take(count: int = 1) -> int:
 
 
 VALUES = {_take(): value for value in fields(BoardValues)}
+UNSET = -sys.float_info.max  # in the slot of a gauge that has no value; 0 and NaN are values
 
 
 def slot_of(name: str) -> int:

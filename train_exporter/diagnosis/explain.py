@@ -16,7 +16,7 @@ from train_exporter.diagnosis.status import seconds_to_last_call
 from train_exporter.diagnosis.story import next_step, story_of
 from train_exporter.diagnosis.waits import blocked_elsewhere
 from train_exporter.diagnosis.where import awaited_worker, where_stopped, worker_frame
-from train_exporter.model.causes import CAUSES, NO_LINE, Culprit
+from train_exporter.model.causes import CAUSES, NO_LINE, STILL_STEPPING, Culprit
 from train_exporter.model.snapshot import Frame, Node, Rank, Snapshot
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
 from train_exporter.model.wording import counted, duration, name_hosts, name_ranks, place
@@ -44,8 +44,8 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     entry = CAUSES[finding.cause]
     may_be_work = finding.kind == "stall" and entry.may_be_work and bool(culprits)
     working = may_be_work and all(_is_working(rank) and rank.rank not in graph.waits for rank in culprits)
-    # In a job that is slow or only communicates, waits come and go all the time.
-    held_up = () if finding.kind == "slow" or any(rank.only_communicates for rank in culprits) else waiters
+    # In a job that steps or only communicates, waits come and go all the time.
+    held_up = () if finding.kind in STILL_STEPPING or any(rank.only_communicates for rank in culprits) else waiters
     urgent = min((each for each in held_up if each.timeout_seconds), key=attrgetter("seconds_left"), default=None)
 
     summary = f"{who}: {finding.cause}" + (f" in {place(where)}" if where else "")
@@ -53,8 +53,11 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     for each in victims[-1:] if suspects else victims[:2]:
         summary += f"; {name_ranks(each.ranks)} wait{'s' * (len(each.ranks) == 1)} in {each.op}"
     claim = finding.claim or f"{who} {entry.claim(_culprit(finding, culprits[0], _is_working(culprits[0])))}"
-    details = [f"The odd one out is {who}."] if finding.claim and 0 < len(culprits) < len(graph.waits) else []
-    if shown is not None:
+    if finding.lead:
+        summary = f"{summary}; {finding.lead[0].lower()}{finding.lead[1:]}"
+    is_odd = finding.claim and held_up and 0 < len(culprits) < len(graph.waits)
+    details = [f"The odd one out is {who}."] if is_odd else []
+    if shown is not None and not finding.lead:
         details += _evidence(graph, shown, where, finding)
         details += _shortages(next((node for node in snapshot.nodes if node.host == shown.host), Node("")))
     rest = [*finding.notes, *other_sides(graph, finding, held_up, shown)]
@@ -69,10 +72,11 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         working=working,
         conclusive=finding.conclusive,
         cost_ratio=finding.cost_ratio,
+        remaining_seconds=finding.remaining_seconds,
         raised_by=tuple(sorted(finding.raised_by)),
         provisional=finding.provisional,
         summary=summary,
-        headline=f"{_lead(snapshot, finding, culprits, urgent)}: {claim}.",
+        headline=f"{finding.lead or _lead(snapshot, finding, culprits, urgent)}: {claim}.",
         details=(*details[: max(_MOST_DETAILS - len(rest), 4)], *rest)[:_MOST_DETAILS],
         advice=finding.advice or _advice(snapshot, finding, _culprit(finding, shown or Rank(0), working), where),
     )
@@ -93,6 +97,8 @@ def _culprit(finding: Finding, rank: Rank, working: bool) -> Culprit:
 
 def _advice(snapshot: Snapshot, finding: Finding, culprit: Culprit, where: Frame | None) -> str:
     entry, rank = CAUSES[finding.cause], culprit.rank
+    if finding.lead:
+        return entry.advice
     busy = finding.kind == "slow" or ((culprit.working or finding.kind == "near_timeout") and rank.phase != "compile")
     from_story = (
         "" if busy and not rank.only_communicates else next_step(snapshot, rank, finding.cause, where is not None)

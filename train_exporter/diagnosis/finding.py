@@ -19,5 +19,7 @@ class Finding:
     cost_ratio: float | None = None
     places: Mapping[int, Frame | None] = field(default_factory=dict)  # by culprit, if not where it stopped
     advice: str = ""  # replaces the cause's usual advice
-    raised_by: Sequence[int] = ()  # `Verdict` explains these two
+    raised_by: Sequence[int] = ()  # `Verdict` explains this and the next
     provisional: bool = False
+    lead: str = ""  # replaces the kind's usual opening of the headline, such as "Stalled for 47 s"
+    remaining_seconds: float | None = None  # until memory or a disk runs out

@@ -5,11 +5,14 @@ hardest evidence first, and `explain.py` puts the first finding into words.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from train_exporter.diagnosis import deadlocks, endings, mismatches, roots
+from train_exporter.diagnosis.divergence import divergence
 from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.running_out import running_out
 from train_exporter.diagnosis.slowness import slow_job
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
@@ -28,10 +31,22 @@ def diagnose(snapshot: Snapshot) -> Verdict:
         or deadlocks.deadlock(graph)
         or deadlocks.unexplained_stall(graph)
         or roots.near_timeout(graph)
-        or slow_job(snapshot)
+        or _while_stepping(snapshot)
         or Finding("healthy", "none")
     )
     return explain(graph, finding)
+
+
+def _while_stepping(snapshot: Snapshot) -> Finding | None:
+    """A job that steps can have several troubles at once. The gravest is the verdict, which mentions the rest."""
+    found = [
+        divergence(snapshot),
+        running_out(snapshot),
+        slow_job(snapshot),
+    ]
+    gravest, *rest = [*filter(None, found)] or [None]
+    also = [f"Also: {each.lead}: {each.claim}." for each in rest if each and each.lead]
+    return gravest and replace(gravest, notes=[*gravest.notes, *also])
 
 
 def reconcile(fresh: Verdict, of_watchers: Iterable[Verdict]) -> Verdict:

@@ -8,6 +8,7 @@ from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.story import activity
 from train_exporter.diagnosis.where import trail, training_thread
+from train_exporter.model.causes import STILL_STEPPING
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.verdict import Waiters
 from train_exporter.model.wording import capitalised, duration, name_ranks
@@ -18,7 +19,7 @@ _MOST_STACKS_READ = 256  # for each op, so that the time for a verdict does not 
 
 def other_sides(graph: WaitGraph, finding: Finding, waiters: Sequence[Waiters], shown: Rank | None) -> list[str]:
     """`shown` is the culprit whose story has been told."""
-    if finding.kind == "slow":
+    if finding.kind in STILL_STEPPING:
         return []
     return [*_outside_ops(graph, finding, shown), *_in_ops(graph, finding, waiters)]
 

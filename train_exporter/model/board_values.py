@@ -14,7 +14,7 @@ def counter(metric: str, help: str, default: float | None = 0, compact: bool = F
 
 
 def gauge(metric: str, help: str, compact: bool = False) -> Any:
-    """A `float | None` that a probe sets. It is absent until then, and again if the probe stores NaN."""
+    """A `float | None` that a probe sets. It is absent until then, and again if the probe stores `layout.UNSET`."""
     return field(default=None, metadata={"metric": metric, "type": "gauge", "help": help, "compact": compact})
 
 
@@ -33,3 +33,10 @@ class BoardValues:
     )
     gc_seconds: float = counter("train_gc_seconds_total", "Time in Python's garbage collector.", 0.0)
     compiles: int = counter("train_compiles_total", "Compilations by torch.compile.")
+    loss: float | None = gauge(
+        "train_loss", "The latest value that backward was called on, less any scaling by GradScaler. May be NaN."
+    )
+    grad_norm: float | None = gauge("train_grad_norm", "The latest gradient norm that the job itself computed.")
+    steps_skipped: int | None = counter(
+        "train_steps_skipped_total", "Updates left out for gradients that were not finite. Absent before one.", None
+    )

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from train_exporter.model.snapshot import Blocker, Rank
 from train_exporter.model.wording import ending
 
-Kind = Literal["healthy", "stall", "dead", "slow", "near_timeout"]
+Kind = Literal["healthy", "stall", "dead", "slow", "near_timeout", "diverged", "near_limit"]
+STILL_STEPPING = ("slow", "diverged", "near_limit")  # the kinds of incident in which no rank has stopped
 # The keys of `CAUSES`, and "none" for a healthy job. Both mypy and the reader of incident files refuse any other name.
 Cause = Literal[
     "none",
@@ -26,6 +27,10 @@ Cause = Literal[
     "collective_stuck",
     "cpu_affinity",
     "straggler",
+    "slowdown",
+    "not_finite",
+    "memory",
+    "disk",
     "unknown",
 ]
 
@@ -196,5 +201,9 @@ CAUSES: dict[Cause, CauseEntry] = {
         lambda c: f"{c.is_} short of CPU cores",
     ),
     "straggler": CauseEntry("Move that work off the step, or make every rank do it in the same step."),
+    "slowdown": CauseEntry("Look for what grows or changed at that time: in the code, the data or the machine."),
+    "not_finite": CauseEntry("Stop the job, find what made that step's loss or gradients so, and restart before it."),
+    "memory": CauseEntry("Find what that process keeps from each step, or save a checkpoint and restart in time."),
+    "disk": CauseEntry("Delete old checkpoints, keep only the last few, or save them to a larger file system."),
     "unknown": CauseEntry("Run `train-exporter diagnose` with all of the job's hosts, and compare the ranks' stacks."),
 }

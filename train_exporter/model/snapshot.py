@@ -267,6 +267,14 @@ class Interval:
 
 
 @dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A save that a rank has finished."""
+
+    step: int  # how many steps the rank had taken when the save began
+    age_seconds: float = 0.0  # since it ended
+
+
+@dataclass(frozen=True, slots=True)
 class Rank(BoardValues):
     """Its single numbers, such as `steps`, are declared in `BoardValues`."""
 
@@ -283,6 +291,7 @@ class Rank(BoardValues):
     step_durations: Histogram = Histogram()
     loader_waits: Histogram = Histogram()
     collectives: tuple[OpTotals, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()  # the last few, oldest first
     timed_ratio: float = 1.0  # share of recent steps that were timed; only the GPU's clock leaves any out
     device: DeviceTime | None = None
     usual_compute_seconds: float | None = None  # the GPU's own work in a step, when the rank was at its fastest
@@ -331,6 +340,10 @@ class Rank(BoardValues):
     @property
     def live(self) -> bool:
         return self.exit is None
+
+    @property
+    def checkpoint_age_seconds(self) -> float | None:
+        return self.checkpoints[-1].age_seconds if self.checkpoints else None
 
     @property
     def pids_with_stacks(self) -> list[int]:

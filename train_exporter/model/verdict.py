@@ -43,6 +43,7 @@ class Verdict:
     # elsewhere, so the verdict is saved as evidence, but nothing is printed, sent or aborted, and nobody is blamed.
     conclusive: bool = True
     cost_ratio: float | None = None  # for a slow job, the share of step time lost
+    remaining_seconds: float | None = None  # until memory or a disk runs out, at the present rate
     raised_by: tuple[int, ...] = ()  # several ranks that raised the same error at the same line, each on its own
     # A rank has raised, and it does not show yet whether it will exit or hang. This is shown, but opens no incident.
     provisional: bool = False

@@ -6,13 +6,14 @@ A verdict must come twice in a row to count, so that incidents do not flap. `bes
 from dataclasses import replace
 
 from train_exporter.diagnosis.endings import is_victim
+from train_exporter.model.causes import STILL_STEPPING
 from train_exporter.model.incident import Incident, Outcome
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.tracking.best_known import best_known, is_ending, rank_pairs, trains_on, with_evidence
 
 # When a verdict of another level comes, the open incident ends: superseded by a higher one, or else resumed.
-_LEVELS = {"healthy": 0, "slow": 1, "near_timeout": 2, "stall": 3, "dead": 3}
+_LEVELS = {"healthy": 0, "slow": 1, "near_limit": 2, "diverged": 3, "near_timeout": 4, "stall": 5, "dead": 5}
 _SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
 _TIMEOUT_SLACK_SECONDS = 1.0  # a wait shows on the board a moment after its timeout has begun to run
 
@@ -64,7 +65,11 @@ class Tracker:
         level, known_level = _LEVELS[verdict.kind], _LEVELS[known.verdict.kind]
         if level == known_level or not confirmed or verdict.provisional or _dies_of(known, look):
             return None
-        if known.verdict.kind == "slow" and level == 0 and now - self._accepted[1] < _SLOW_RECOVERY_SECONDS:
+        if (
+            known.verdict.kind in STILL_STEPPING
+            and level < known_level
+            and now - self._accepted[1] < _SLOW_RECOVERY_SECONDS
+        ):
             return None
         return "superseded" if level > known_level else "resumed"
 
@@ -90,7 +95,7 @@ class Tracker:
 
 def _dies_of(known: Incident, look: Incident) -> bool:
     """Whether the look only shows the job being ended over the known incident, by a timeout or by someone's hand."""
-    if known.verdict.kind == "slow" or (not look.verdict.is_incident and trains_on(known, look)):
+    if known.verdict.kind in STILL_STEPPING or (not look.verdict.is_incident and trains_on(known, look)):
         return False
     if known.verdict.kind != "near_timeout":
         return is_ending(known, look)

@@ -64,4 +64,9 @@ METRICS = (
         lambda verdict: verdict.page_due,
     ),
     _of_incident("train_incident_cost_ratio", "Share of step time that a slow job loses.", lambda v: v.cost_ratio),
+    _of_incident(
+        "train_incident_remaining_seconds",
+        "Time until memory or the checkpoints' disk runs out, if it goes on filling as it has.",
+        lambda verdict: verdict.remaining_seconds,
+    ),
 )

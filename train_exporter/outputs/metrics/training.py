@@ -131,5 +131,10 @@ METRICS = (
         "The whole length of the timed steps, by the GPU's clock. Divide compute time by it to compare ranks.",
         lambda rank: rank.device.seconds if rank.device else None,
     ),
+    _while_live(
+        "train_checkpoint_age_seconds",
+        "Time since the rank's last finished save. Absent on a rank that has not saved.",
+        lambda rank: rank.checkpoint_age_seconds,
+    ),
     *_from_table.values(),
 )

@@ -7,6 +7,7 @@ from functools import partial
 
 from train_exporter.diagnosis.status import looks_stuck
 from train_exporter.diagnosis.where import awaited_worker
+from train_exporter.model.causes import STILL_STEPPING
 from train_exporter.model.snapshot import Hotspot, Process, Rank
 from train_exporter.model.verdict import Verdict
 from train_exporter.sources.gpu.infiniband import link_faults
@@ -50,6 +51,8 @@ class Evidence:
         if verdict.kind == "slow":
             profiled = any(rank.process and rank.process.profile for rank in ranks) and not self._busy()
             return profiled or now - (self._suspected_at or now) > 3 * _PATIENCE_SECONDS
+        if verdict.kind in STILL_STEPPING:
+            return True
         processes = [process for rank in ranks for process in _key_processes(rank)]
         dumped = all(process.threads or process.stacks_missing for process in processes)
         return dumped or now - (self._suspected_at or now) > _PATIENCE_SECONDS
@@ -65,7 +68,8 @@ class Evidence:
         stuck = {pid: rank for pid, rank in live.items() if _needs_stacks(rank, usual_limit)}
         wary = [rank for rank in live.values() if looks_stuck(rank, _WARY_SECONDS)]
         # A rank that is long overdue in a healthy job waits for a busy peer, which may take hours.
-        self.suspicious = verdict.is_incident or any(rank.overdue_seconds < _PATIENCE_SECONDS for rank in wary)
+        alarmed = verdict.is_incident and verdict.kind not in STILL_STEPPING
+        self.suspicious = alarmed or any(rank.overdue_seconds < _PATIENCE_SECONDS for rank in wary)
         if now - self._pinged_at > _PING_SECONDS:
             self._pinged_at = now
             for rank in wary:
@@ -73,8 +77,7 @@ class Evidence:
                     _ask_for_signs_of_progress(members[rank.rank], rank)
         # These may have been anywhere when stacks were last taken.
         fresh = {pid for pid, rank in stuck.items() if not self.is_of_pause(pid, rank.progress_age_seconds, now)}
-        alarmed = verdict.kind not in ("healthy", "slow")
-        if fresh and not (verdict.is_incident or self._busy()):
+        if fresh and not (alarmed or self._busy()):
             self._suspected_at = None
         self._suspected_at = (self._suspected_at or now) if stuck or verdict.is_incident else None
         if verdict.kind == "slow":

@@ -34,6 +34,8 @@ _BADGES = {
     "dead": ("Rank lost", "bad"),
     "slow": ("Slow", "warn"),
     "near_timeout": ("Near timeout", "warn"),
+    "diverged": ("Diverged", "bad"),
+    "near_limit": ("Running out", "warn"),
 }
 _FIRST_ROWS = 12
 _FIRST_STACKS = 4
