@@ -9,7 +9,7 @@ from train_exporter.board.device_progress import DeviceProgress, StoredOp
 from train_exporter.board.phase_clock import PhaseClock
 from train_exporter.board.reader import BoardReader, as_frames
 from train_exporter.model import snapshot
-from train_exporter.model.snapshot import Failure, Group, Histogram, PastOp, PeerCounts, PendingOp, Rank
+from train_exporter.model.snapshot import Checkpoint, Failure, Group, Histogram, PastOp, PeerCounts, PendingOp, Rank
 from train_exporter.model.vocabulary import OPS, PEERS, PROBES, SEND
 
 _STALE_SECONDS = 2.0  # after this long without a heartbeat, the rank's own list of pending ops is out of date
@@ -46,6 +46,7 @@ class Decoder:
             step_durations=_histogram(values, layout.STEP_HISTOGRAM),
             loader_waits=_histogram(values, layout.LOADER_HISTOGRAM),
             collectives=_collectives(values),
+            checkpoints=tuple(Checkpoint(step, now - at) for step, at in self._board.read(layout.CHECKPOINTS) or ()),
             device=_device_time(values),
             idle=idle,
             progress_age_seconds=0.0 if idle else max(now - progress_at, 0.0),

@@ -134,6 +134,8 @@ PENDING = _cell(16384)
 FAILURE = _cell(32768)
 HANDLING = _cell(8192)
 CHILD_FAILURE = _cell(8192)
+CHECKPOINTS = _cell(512)
+CHECKPOINT_FOLDER = _cell(4096)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 

@@ -73,6 +73,11 @@ class BoardReader:
         return self.read(layout.WORKERS) or []
 
     @property
+    def checkpoint_folder(self) -> str | None:
+        """Where the latest save went, or is going. It may not exist yet, or no longer."""
+        return cast("str | None", self.read(layout.CHECKPOINT_FOLDER))
+
+    @property
     def has_open_ops(self) -> bool:
         return bool(self.slots[layout.BLOCKING_SERIAL] or self.read(layout.PENDING))
 

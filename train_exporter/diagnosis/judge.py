@@ -44,9 +44,9 @@ def _while_stepping(snapshot: Snapshot) -> Finding | None:
         running_out(snapshot),
         slow_job(snapshot),
     ]
-    gravest, *rest = [*filter(None, found)] or [None]
-    also = [f"Also: {each.lead}: {each.claim}." for each in rest if each and each.lead]
-    return gravest and replace(gravest, notes=[*gravest.notes, *also])
+    troubles = [each for each in found if each is not None]
+    also = [f"Also: {each.lead}: {each.claim}." for each in troubles[1:] if each.lead]
+    return replace(troubles[0], notes=[*troubles[0].notes, *also]) if troubles else None
 
 
 def reconcile(fresh: Verdict, of_watchers: Iterable[Verdict]) -> Verdict:

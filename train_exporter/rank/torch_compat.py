@@ -72,10 +72,8 @@ def batches_yielded(iterator: Any) -> int:
 
 # Checkpoints. These make the context managers in which `torch.save` and `torch.load` do their work.
 
-CHECKPOINT_OPENERS = (
-    Private("torch.serialization:_open_file_like"),
-    Private("torch.serialization:_open_zipfile_writer"),
-)
+OPEN_FILE = Private("torch.serialization:_open_file_like")
+OPEN_ZIP_WRITER = Private("torch.serialization:_open_zipfile_writer")
 
 # torch.compile.
 
