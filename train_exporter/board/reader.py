@@ -97,6 +97,22 @@ class BoardReader:
         return bool(failure and self.returned_at and (self.slots[layout.EXITED_BADLY] or not failure["caught"]))
 
     @property
+    def has_raised(self) -> bool:
+        """Whether it has taken no step since an exception that may end it."""
+        failure = self.read(layout.FAILURE)
+        return bool(failure and failure["at"] > self.step_at)
+
+    @property
+    def saved_at(self) -> list[float]:
+        """When its last few saves ended."""
+        return [save[1] for save in self.read(layout.CHECKPOINTS) or ()]
+
+    @property
+    def device_memory(self) -> list[float]:
+        """The slots from `DEVICE_MEMORY_AT` to `DEVICE_LIMIT_BYTES`."""
+        return list(self.slots[layout.DEVICE_MEMORY_AT : layout.DEVICE_LIMIT_BYTES + 1])
+
+    @property
     def has_lost_peer(self) -> bool:
         """Whether a failed collective has ended its training."""
         failure = self.read(layout.FAILURE)

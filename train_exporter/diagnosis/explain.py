@@ -6,10 +6,12 @@ The words that belong to one cause are in `model/causes.py`.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.ran_out import what_ran_out
 from train_exporter.diagnosis.sides import other_sides
 from train_exporter.diagnosis.slowness import advice_for_healthy
 from train_exporter.diagnosis.status import seconds_to_last_call
@@ -17,7 +19,7 @@ from train_exporter.diagnosis.story import next_step, story_of
 from train_exporter.diagnosis.waits import blocked_elsewhere
 from train_exporter.diagnosis.where import awaited_worker, where_stopped, worker_frame
 from train_exporter.model.causes import CAUSES, NO_LINE, STILL_STEPPING, Culprit
-from train_exporter.model.snapshot import Frame, Node, Rank, Snapshot
+from train_exporter.model.snapshot import Frame, Rank, Snapshot
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
 from train_exporter.model.wording import counted, duration, name_hosts, name_ranks, place
 
@@ -59,7 +61,9 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     details = [f"The odd one out is {who}."] if is_odd else []
     if shown is not None and not finding.lead:
         details += _evidence(graph, shown, where, finding)
-        details += _shortages(next((node for node in snapshot.nodes if node.host == shown.host), Node("")))
+        account = what_ran_out(snapshot, shown)
+        details += account.lines
+        finding = replace(finding, advice=account.advice or finding.advice)
     rest = [*finding.notes, *other_sides(graph, finding, held_up, shown)]
     return Verdict(
         finding.kind,
@@ -123,6 +127,8 @@ def _page_after(
     if finding.kind == "near_timeout":
         return 0.0  # Half of the timeout has passed already, and the page must come before the rest does.
     seconds = snapshot.page_after_seconds
+    if finding.remaining_seconds is not None and finding.remaining_seconds < 2 * seconds:
+        return 0.0  # Waiting would use up most of the time in which someone could act.
     # A job with no optimizer whose loader has ended may only have measured its data, and still be starting.
     if working or (culprits and all(rank.empty_epochs == 1 and not rank.steps for rank in culprits)):
         seconds = max(seconds, snapshot.grace_seconds - culprits[0].limit_seconds)
@@ -187,12 +193,3 @@ def _evidence(graph: WaitGraph, rank: Rank, where: Frame | None, finding: Findin
     else:
         wait = graph.waits.get(rank.rank) if finding.claim else None
         yield from story_of(graph.snapshot, rank, finding.cause, wait.frames if wait else None)
-
-
-def _shortages(node: Node) -> Iterator[str]:
-    for name, free, total in (
-        ("/dev/shm", node.shm_free_bytes, node.shm_total_bytes),
-        ("Memory", node.memory_available_bytes, node.memory_total_bytes),
-    ):
-        if free is not None and total and (free < 0.05 * total or free < 70 << 20):
-            yield f"{name} on {node.host} is short: {free >> 20} of {total >> 20} MiB are free."

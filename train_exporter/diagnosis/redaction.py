@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from train_exporter.diagnosis.running_out import SAVED_TO
 from train_exporter.diagnosis.story import BLOCKED_ON, RAISED, quoted_line
 from train_exporter.diagnosis.where import child_own_frames, main_thread, nameable_frames, worker_own_frames
 from train_exporter.model.snapshot import Failure, Frame, Hotspot, Process, Rank, Snapshot
@@ -11,7 +12,8 @@ from train_exporter.model.verdict import Verdict
 
 def redacted(snapshot: Snapshot) -> Snapshot:
     """The snapshot without exception text, paths and addresses, and with no frames but those that a verdict names."""
-    return replace(snapshot, ranks=tuple(_redacted_rank(rank) for rank in snapshot.ranks))
+    nodes = (replace(node, disks=tuple(replace(disk, folder="") for disk in node.disks)) for node in snapshot.nodes)
+    return replace(snapshot, ranks=tuple(_redacted_rank(rank) for rank in snapshot.ranks), nodes=tuple(nodes))
 
 
 def redacted_verdict(verdict: Verdict, snapshot: Snapshot) -> Verdict:
@@ -22,7 +24,7 @@ def redacted_verdict(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     for line in verdict.details:
         if line.startswith(RAISED):  # "Raised in PLACE: TYPE: TEXT"
             details.append(": ".join(line.split(": ")[:2]))
-        elif not (line.startswith(BLOCKED_ON) or line.endswith(quotes)):
+        elif not (line.startswith((BLOCKED_ON, SAVED_TO)) or line.endswith(quotes)):
             details.append(line)
     return replace(verdict, details=tuple(details))
 

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Literal
 
 from train_exporter.model.board_values import BoardValues
+from train_exporter.model.usage import Disk, Memory, Usage
 from train_exporter.model.vocabulary import BUCKET_BOUNDS
 
 State = Literal["starting", "running", "finishing", "finished", "cancelled", "failed"]
@@ -331,6 +332,7 @@ class Rank(BoardValues):
     children: tuple[Process, ...] = ()  # other than loader workers; read only when it is stuck
     ended_children: tuple[EndedChild, ...] = ()
     gpu: Gpu | None = None
+    memory: Memory | None = None
 
     # The window that slowness is judged on, cut into three, oldest first. It is empty until the rank is that old.
     recent_intervals: tuple[Interval, ...] = field(default=(), metadata={"stored_as": "thirds"})
@@ -386,6 +388,8 @@ class Node:
     shm_free_bytes: int | None = None
     shm_total_bytes: int | None = None
     oom_kills: int | None = None
+    memory: Usage | None = None  # the same memory over time; the page cache counts as free
+    disks: tuple[Disk, ...] = ()  # the one that was saved to last comes last
     quota_cores: float | None = None
     quota_throttled_seconds: float | None = None
     collector_up: Mapping[str, bool] = field(default_factory=dict)  # the watcher's own parts

@@ -57,6 +57,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def size(count: float) -> str:
+    """A number of bytes, as in "800 MiB" or "2.5 GiB"."""
+    for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if count >= scale:
+            return f"{count / scale:.{int(count < 100 * scale and (unit != 'MiB' or count < 10 * scale))}f} {unit}"
+    return f"{count / 1024:.0f} KiB"
+
+
 def place(frame: Frame) -> str:
     return f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})"
 

@@ -82,11 +82,24 @@ def fault(rank: Rank, _: View) -> Rows:
         yield (gpu.uuid, rank.host, gpu.fault or "lost"), 1
 
 
+@rank_rows(
+    "train_device_memory_bytes",
+    "gauge",
+    "torch's GPU allocator at the end of a step: allocated to tensors, or reserved from the driver.",
+    "kind",
+)
+def allocator(rank: Rank, _: View) -> Rows:
+    if rank.live and rank.memory and rank.memory.device:
+        yield ("allocated",), rank.memory.device.used_bytes
+        yield ("reserved",), rank.memory.device_reserved_bytes
+
+
 METRICS = (
     info,
     _gauge("train_gpu_utilization_ratio", "Share of time in which a kernel ran.", lambda gpu: gpu.utilization_ratio),
     _gauge("train_gpu_memory_used_bytes", "GPU memory in use, by any process.", lambda gpu: gpu.memory_used_bytes),
     _gauge("train_gpu_memory_total_bytes", "GPU memory installed.", lambda gpu: gpu.memory_total_bytes),
+    allocator,
     _gauge("train_gpu_sm_clock_hertz", "Present SM clock.", lambda gpu: gpu.sm_clock_hertz),
     _gauge("train_gpu_max_sm_clock_hertz", "Highest SM clock.", lambda gpu: gpu.max_sm_clock_hertz),
     _gauge("train_gpu_memory_clock_hertz", "Present memory clock.", lambda gpu: gpu.memory_clock_hertz),

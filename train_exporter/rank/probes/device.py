@@ -5,6 +5,7 @@ from typing import Any
 
 from train_exporter.board import layout
 from train_exporter.rank.context import Context
+from train_exporter.rank.probes.cuda.allocator import follow_allocator
 from train_exporter.rank.probes.cuda.clock import start_clock
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import HAS_CONTEXT
@@ -29,3 +30,4 @@ def follow_gpu_in_use(context: Context, recorder: Recorder, parameter: Any = Non
         publish_hints(recorder, None if uuid is None else str(uuid))
         if (parameter is None or parameter.is_cuda) and HAS_CONTEXT.get()(index):
             start_clock(context, recorder, index)
+            follow_allocator(context, recorder)

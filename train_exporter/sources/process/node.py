@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from train_exporter.model.snapshot import Node
+from train_exporter.sources.process.memory import held_bytes
 from train_exporter.system.procfs import read_or_empty
 
 # For cgroup v2 and v1: the file of the limit, the file of the usage, and the prefix of the keys in memory.stat.
@@ -15,15 +16,26 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 
 class NodeReader:
-    """Reads the cgroup of the calling process, which the watcher shares with the rank that started it."""
+    """At first it reads the caller's cgroup, which the watcher shares with the rank that started it."""
 
     def __init__(self, host: str, proc: str | Path = "/proc", root: str | Path = "/", shm: str | Path = "/dev/shm"):
         """The mount points listed in `proc`/self/mountinfo are looked up under `root`."""
         self._host = host
         self._proc = Path(proc)
         self._shm = shm
-        self._memory = _cgroup_folders(self._proc, Path(root), "memory")
-        self._cpu = _cgroup_folders(self._proc, Path(root), "cpu")
+        self._root = Path(root)
+        self._cgroups, self._memory, self._cpu = "", list[str](), list[str]()
+        self.follow("self")
+
+    def follow(self, process: int | str) -> bool:
+        """Turns to this process's cgroup, since a rank may be moved after it has started us. True if that is new."""
+        cgroups = read_or_empty(f"{self._proc}/{process}/cgroup")
+        if cgroups in ("", self._cgroups) or (process != "self" and held_bytes(int(process)) is None):
+            return False  # cgroup v1 shows a dying process in the root
+        self._cgroups = cgroups
+        self._memory = _cgroup_folders(self._proc, self._root, cgroups, "memory")
+        self._cpu = _cgroup_folders(self._proc, self._root, cgroups, "cpu")
+        return True
 
     def read(self) -> Node:
         available, total = self._memory_bytes()
@@ -87,10 +99,10 @@ class NodeReader:
         return cores, None
 
 
-def _cgroup_folders(proc: Path, root: Path, controller: str) -> list[str]:
-    """Our cgroup's folder for this controller, then those of its visible ancestors."""
+def _cgroup_folders(proc: Path, root: Path, cgroups: str, controller: str) -> list[str]:
+    """The cgroup's folder for this controller, then those of its visible ancestors."""
     paths = {}
-    for line in read_or_empty(f"{proc}/self/cgroup").splitlines():
+    for line in cgroups.splitlines():
         if len(parts := line.split(":", 2)) == 3:
             paths.update(dict.fromkeys(parts[1].split(","), parts[2]))
     v1 = controller in paths

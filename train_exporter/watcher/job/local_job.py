@@ -17,10 +17,12 @@ from train_exporter.sources.process.processes import ProcessReader
 from train_exporter.system import procfs
 from train_exporter.system.health import Health
 from train_exporter.tracking.limits import FLOOR_SECONDS
+from train_exporter.watcher.job.disk_usage import DiskUsage
 from train_exporter.watcher.job.evidence import Evidence
 from train_exporter.watcher.job.interpreting import from_board, with_recent_trouble
 from train_exporter.watcher.job.limits import Limits
 from train_exporter.watcher.job.member import Member
+from train_exporter.watcher.job.memory_usage import MemoryUsage
 from train_exporter.watcher.job.roster import Roster
 from train_exporter.watcher.job.states import state_of
 from train_exporter.watcher.job.stray_signals import ended_of_own_error, unsignalled, was_signalled_alone
@@ -43,6 +45,7 @@ class LocalJob:
         self._process_reader = ProcessReader(window_seconds=min(settings.stall_after or FLOOR_SECONDS, 12.5) / 2.5)
         self._node = self._node_reader.read()
         self._oom_kills = self._node.oom_kills or 0
+        self._memory, self._disks = MemoryUsage(self._has_new_oom_kill), DiskUsage()
         self._processes: dict[int, Process] = {}
         self._refreshed_at = self._thorough_at = time.monotonic()
         self._limits, self._unattached = Limits(settings), Unattached()
@@ -63,6 +66,7 @@ class LocalJob:
     def restart(self, attempt: int) -> None:
         self._attempt, self._cancelled_at = max(attempt, self._attempt), None
         self.roster.forget_ranks()
+        self._memory = MemoryUsage(self._has_new_oom_kill)
 
     def cancel(self, at: float) -> None:
         self._cancelled_at = at
@@ -71,7 +75,10 @@ class LocalJob:
         if member.live:
             member.spared = unsignalled([peer for peer in self.roster.ranks.values() if peer is not member], status)
         killed = status in (None, -signal.SIGKILL) and not member.board.returned_at
-        member.note_end(now, status, killed and (self._node_reader.oom_kills() or 0) > self._oom_kills)
+        member.note_end(now, status, killed and self._has_new_oom_kill())
+
+    def _has_new_oom_kill(self) -> bool:
+        return (self._node_reader.oom_kills() or 0) > self._oom_kills
 
     def refresh(self, now: float) -> None:
         """Runs once a tick, and does all that takes system calls or follows the job over time."""
@@ -86,10 +93,14 @@ class LocalJob:
             with self._health.guard("node"):
                 if self._node.oom_kills is not None:  # stays one reading behind, so that a kill just now still counts
                     self._oom_kills = self._node.oom_kills
+                if live and self._node_reader.follow(live[0].pid):
+                    self._oom_kills = self._node_reader.oom_kills() or 0
                 self._node = self._node_reader.read()
         with self._health.guard("processes"):
             self._find_unattached(now)
             self._read_processes(live, now, thorough)
+            self._memory.observe(list(self.roster.ranks.values()), self._node, thorough, now)
+            self._disks.observe(list(self.roster.ranks.values()), now)
         sees_all = all(len(self.roster.ranks) >= (member.board.identity.world_size or 1) for member in live)
         was_paused, self._paused = self._paused, sees_all and self._suspended_with_launcher(live)
         if elapsed > 5 or (was_paused and not self._paused):  # a long tick means that the watcher was suspended too
@@ -150,13 +161,14 @@ class LocalJob:
         claimed += [each.world_size for each in self._unattached.found]
         world_size = max([*filter(None, claimed), *(rank.rank + 1 for rank in ranks), 1])
         up, errors = dict(self._health.up), dict(self._health.errors)
+        node = replace(self._node, memory=self._memory.node, disks=self._disks.disks)
         return Snapshot(
             self.name,
             time.time(),
             world_size,
             self._attempt,
             ranks,
-            (replace(self._node, collector_up=up, collector_errors=errors, link_faults=self.evidence.link_faults),),
+            (replace(node, collector_up=up, collector_errors=errors, link_faults=self.evidence.link_faults),),
             absent_ranks=self._absent(attached, world_size),
             page_after_seconds=self._settings.page_after,
             grace_seconds=self._settings.grace,
@@ -169,6 +181,7 @@ class LocalJob:
         self._absent_ranks = snapshot.absent_ranks if waited > _ABSENT_SECONDS else ()
         for member, rank in zip(self.roster.ranks.values(), snapshot.of_attached().ranks, strict=True):
             if rank.live:
+                self._memory.note_gpu(member, rank.gpu)
                 member.history.add(
                     now, rank, self._node, member.board.slow_batches, member.board.untimed_steps, usual_limit
                 )
@@ -219,6 +232,7 @@ class LocalJob:
             workers=workers if any(worker.state != "gone" for worker in workers) else (),
             loader_cpu_seconds=member.history.loader_cpu_seconds if member.live else None,
             gpu=member.judge_gpu(gpu, rank.steps),
+            memory=self._memory.of_rank(member),
             recent_intervals=member.history.recent_intervals,
             timed_ratio=member.history.timed_ratio,
             usual_compute_seconds=member.history.usual_compute_seconds,

@@ -17,6 +17,7 @@ from train_exporter.rank.probes.collectives import device_timing
 from train_exporter.rank.probes.collectives.flight_recorder import FlightRecorder
 from train_exporter.rank.probes.collectives.op import Op
 from train_exporter.rank.probes.collectives.tracker import Tracker
+from train_exporter.rank.probes.cuda.allocator import follow_allocator
 from train_exporter.rank.probes.cuda.clock import Capture, DeviceClock, start_clock
 
 
@@ -41,6 +42,7 @@ class DeviceOps:
         if communicator.device_index is None and tensor is not None and tensor.is_cuda:
             communicator.device_index = tensor.get_device()
             start_clock(self._context, recorder, communicator.device_index)
+            follow_allocator(self._context, recorder)
         if op.kind == BARRIER:
             self._entered_peers_phase = recorder.enter_peers_phase()
         clock = recorder.part(DeviceClock)

@@ -1,0 +1,47 @@
+"""Decides when growth towards a limit deserves a warning.
+
+A cache that is filling looks like a leak until it stops, so the warning comes as late as is safe: once usage has grown
+by as much as is left. That leaves about half of a leak's time. It comes sooner only if the limit is minutes away.
+"""
+
+from train_exporter.model.usage import Growth, Usage
+
+SHORTEST_SECONDS = 12.0
+SOON_SECONDS = 900.0
+_SOON_AFTER_SECONDS = 45.0  # of growth
+_LAG_SECONDS = 5.0  # between a reading and the incident that follows from it
+_FARTHEST_SECONDS = 7 * 86400.0
+_LEAST_SHARE = 0.002  # of the limit; less than this is noise, however full things are
+_LEEWAY = 1.5  # a warning that stands is not withdrawn until the limit is this much further away
+
+
+def least_growth(used_bytes: float, limit_bytes: float) -> float:
+    """Less than this is not worth looking for, which keeps a healthy job cheap to follow."""
+    return max(0.02 * (limit_bytes - used_bytes), _LEAST_SHARE * limit_bytes)
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._near_since: float | None = None
+
+    def of(
+        self,
+        now: float,
+        used_bytes: int,
+        limit_bytes: int,
+        growth: Growth | None,
+        soon_seconds: float = SOON_SECONDS,
+        due_seconds: float | None = None,
+    ) -> Usage:
+        """`due_seconds` is the time until a request that is known not to fit, which is near whatever the growth."""
+        remaining, near = due_seconds, due_seconds is not None
+        if growth is not None and not near:
+            remaining = max(limit_bytes - growth.peak_bytes, 0) / growth.bytes_per_second
+            horizon = max(growth.seconds + _LAG_SECONDS, soon_seconds * (growth.seconds >= _SOON_AFTER_SECONDS))
+            near = remaining <= min(horizon, _FARTHEST_SECONDS) * (1.0 if self._near_since is None else _LEEWAY)
+        if not near:
+            self._near_since = None
+        elif self._near_since is None:
+            self._near_since = now
+        near_seconds = None if self._near_since is None else now - self._near_since
+        return Usage(used_bytes, limit_bytes, None, growth, remaining, near_seconds)
