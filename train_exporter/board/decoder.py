@@ -47,6 +47,7 @@ class Decoder:
             loader_waits=_histogram(values, layout.LOADER_HISTOGRAM),
             collectives=_collectives(values),
             checkpoints=tuple(Checkpoint(step, now - at) for step, at in self._board.read(layout.CHECKPOINTS) or ()),
+            recompiled=next(iter(as_frames(self._board.read(layout.RECOMPILED) or ())), None),
             device=_device_time(values),
             idle=idle,
             progress_age_seconds=0.0 if idle else max(now - progress_at, 0.0),

@@ -46,6 +46,7 @@ FORWARD_AT = _take()  # a forward pass began after this; it is looked for only w
 COMMUNICATED_AT = _take()  # one of the loop's ops last completed
 RUNS_WITHOUT_OPTIMIZER = _take()
 STEP_AT = _take()
+STAGE = _take()  # counts the optimizers that have taken the lead, each of which may have another pace
 PHASE = _take()
 PHASE_SINCE = _take()
 IN_BACKWARD = _take()
@@ -109,7 +110,12 @@ MARKS = 2048  # CUDA lets the CPU queue about a thousand launches on a stream
 MARK_RECORD = struct.Struct("6d")
 MARK_RECORDS_OFFSET = RING_OFFSET + RING_EVENTS * EVENT_RECORD.size
 
-_size = MARK_RECORDS_OFFSET + MARKS * MARK_RECORD.size
+# The latest steps, each at its number modulo their count, as the fields of `model.events.StepEnd`.
+STEP_RECORDS = 128
+STEP_RECORD = struct.Struct("6d")
+STEP_RECORDS_OFFSET = MARK_RECORDS_OFFSET + MARKS * MARK_RECORD.size
+
+_size = STEP_RECORDS_OFFSET + STEP_RECORDS * STEP_RECORD.size
 
 
 class Cell(NamedTuple):
@@ -136,6 +142,7 @@ HANDLING = _cell(8192)
 CHILD_FAILURE = _cell(8192)
 CHECKPOINTS = _cell(512)
 CHECKPOINT_FOLDER = _cell(4096)
+RECOMPILED = _cell(1024)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from train_exporter.board import layout
-from train_exporter.model.events import Event, EventBatch
+from train_exporter.model.events import Event, EventBatch, StepEnd
 from train_exporter.model.snapshot import Frame, Group, Thread
 from train_exporter.model.vocabulary import PHASES, RING_EVENTS, SEND
 
@@ -35,6 +35,7 @@ class BoardReader:
     left_group_at = _slot(layout.LEFT_GROUP_AT)
     stopped_at = _slot(layout.STOPPED_AT)
     steps = _slot(layout.STEPS)
+    stage = _slot(layout.STAGE)
     batches = _slot(layout.BATCHES)
     untimed_steps = _slot(layout.UNTIMED_STEPS)
     slow_batches = _slot(layout.SLOW_BATCHES)
@@ -178,6 +179,17 @@ class BoardReader:
             if event.serial == serial == self.slots[offset // 8]:
                 events.append(event)
         return events
+
+    def step_ends(self, first: int) -> list[StepEnd]:
+        """The ends of the steps from this number on, as far as the board still has them, oldest first."""
+        last = int(self.steps)
+        start = layout.STEP_RECORDS_OFFSET
+        ring = self._memory[start : start + layout.STEP_RECORDS * layout.STEP_RECORD.size]
+        # The rank may have overwritten the oldest entries during the copy.
+        numbers = range(max(first, int(self.steps) - layout.STEP_RECORDS + 2, 1), last + 1)
+        offsets = (number % layout.STEP_RECORDS * layout.STEP_RECORD.size for number in numbers)
+        ends = (StepEnd._make(layout.STEP_RECORD.unpack_from(ring, offset)) for offset in offsets)
+        return [end for end, number in zip(ends, numbers, strict=True) if end.step == number]
 
     def event_batch(self, after: int, live: bool) -> EventBatch:
         on_device, events = bool(self.last_mark), self.events(after)  # read first, so that the names cover them all

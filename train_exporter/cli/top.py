@@ -13,9 +13,11 @@ from train_exporter.cli.diagnose import EXIT_STATUS
 from train_exporter.cluster import gather
 from train_exporter.cluster.merging import JobStatus
 from train_exporter.model.errors import CommandError
+from train_exporter.model.wording import capitalised
 from train_exporter.outputs.report.facts import coverage, culprits_first, moment
 from train_exporter.outputs.report.table import NUMERIC, rank_table
 from train_exporter.outputs.report.text import show, verdict_text
+from train_exporter.outputs.report.vitals import vitals
 from train_exporter.outputs.size_limits import shortened
 from train_exporter.system.terminal import printable
 
@@ -49,7 +51,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _heading(job: JobStatus) -> str:
     snapshot = job.snapshot
-    return printable(f"{shortened(snapshot.job)}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}")
+    lines = [f"{shortened(snapshot.job)}: {coverage(snapshot)}, as of {moment(snapshot.taken_at)}"]
+    if known := vitals(snapshot):
+        lines.append(capitalised("; ".join(known)))
+    return "\n".join(map(printable, lines))
 
 
 def _plain(job: JobStatus) -> str:

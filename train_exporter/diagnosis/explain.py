@@ -16,6 +16,7 @@ from train_exporter.diagnosis.status import seconds_to_last_call
 from train_exporter.diagnosis.story import next_step, story_of
 from train_exporter.diagnosis.waits import blocked_elsewhere
 from train_exporter.diagnosis.where import awaited_worker, where_stopped, worker_frame
+from train_exporter.diagnosis.work_at_risk import work_at_risk
 from train_exporter.model.causes import CAUSES, NO_LINE, STILL_STEPPING, Culprit
 from train_exporter.model.snapshot import Frame, Node, Rank, Snapshot
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
@@ -38,6 +39,8 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
     where = places[shown.rank] if shown else None
     hosts = name_hosts([suspect.host for suspect in suspects if suspect.host] or snapshot.silent_hosts)
     who = f"{name_ranks(finding.culprits)} on {hosts}".removesuffix(" on ") if suspects else "no single rank"
+    if finding.cause == "slowdown":
+        who = "every rank"
     if finding.raised_by and not suspects:  # All ranks have raised one error, so any of them shows it.
         shown, who = graph.ranks[min(finding.raised_by)], "every rank"
         where = where_stopped(shown)
@@ -61,6 +64,9 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         details += _evidence(graph, shown, where, finding)
         details += _shortages(next((node for node in snapshot.nodes if node.host == shown.host), Node("")))
     rest = [*finding.notes, *other_sides(graph, finding, held_up, shown)]
+    # After a divergence the latest checkpoint may be useless, so that finding names the one to go back to.
+    at_risk = [text] if finding.kind != "diverged" and (text := work_at_risk(snapshot)) else []
+    room = _MOST_DETAILS - len(at_risk)
     return Verdict(
         finding.kind,
         finding.cause,
@@ -77,7 +83,7 @@ def explain(graph: WaitGraph, finding: Finding) -> Verdict:
         provisional=finding.provisional,
         summary=summary,
         headline=f"{finding.lead or _lead(snapshot, finding, culprits, urgent)}: {claim}.",
-        details=(*details[: max(_MOST_DETAILS - len(rest), 4)], *rest)[:_MOST_DETAILS],
+        details=(*[*details[: max(room - len(rest), 4)], *rest][:room], *at_risk),
         advice=finding.advice or _advice(snapshot, finding, _culprit(finding, shown or Rank(0), working), where),
     )
 

@@ -13,6 +13,7 @@ from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
 from train_exporter.diagnosis.running_out import running_out
+from train_exporter.diagnosis.slowdown import slowdown
 from train_exporter.diagnosis.slowness import slow_job
 from train_exporter.model.snapshot import Snapshot
 from train_exporter.model.verdict import Verdict
@@ -42,7 +43,7 @@ def _while_stepping(snapshot: Snapshot) -> Finding | None:
     found = [
         divergence(snapshot),
         running_out(snapshot),
-        slow_job(snapshot),
+        slow_job(snapshot) or slowdown(snapshot),
     ]
     troubles = [each for each in found if each is not None]
     also = [f"Also: {each.lead}: {each.claim}." for each in troubles[1:] if each.lead]

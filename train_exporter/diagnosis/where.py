@@ -168,12 +168,20 @@ def _costliest_line(rank: Rank, usual: Mapping[Frame, float], in_workers: bool) 
     if not own:
         own = _shares([rank.process] if rank.process else [])
         own = {frame: max(share - usual.get(frame, 0.0), 0.0) for frame, share in own.items()}
-    by_function: dict[tuple[str, str], float] = defaultdict(float)
-    for frame, share in own.items():
-        by_function[frame.function, frame.file] += share
-    if max(by_function.values(), default=0.0) < 0.1:
-        return None
-    return max(own, key=lambda frame: (by_function[frame.function, frame.file], own[frame]))
+    return next((line for line, _ in _by_function(own)), None)
+
+
+def busiest_lines(processes: Sequence[Process], in_workers: bool) -> list[tuple[Frame, float]]:
+    return _by_function(_shares(processes, in_workers))
+
+
+def _by_function(shares: Mapping[Frame, float]) -> list[tuple[Frame, float]]:
+    """Each function that takes a tenth of the time or more, as its costliest line and its share, the largest first."""
+    functions = defaultdict(list)
+    for frame in shares:
+        functions[frame.function, frame.file].append(frame)
+    found = [(max(lines, key=shares.__getitem__), sum(map(shares.__getitem__, lines))) for lines in functions.values()]
+    return sorted((each for each in found if each[1] >= 0.1), key=lambda each: -each[1])
 
 
 def _shares(processes: Sequence[Process], in_workers: bool = False) -> dict[Frame, float]:

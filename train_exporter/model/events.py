@@ -23,6 +23,17 @@ class Event(NamedTuple):
     bytes: float
 
 
+class StepEnd(NamedTuple):
+    """A rank's running totals at the end of one step."""
+
+    step: float
+    at: float
+    batches: float
+    passes: float
+    samples: float
+    tokens: float
+
+
 class EventBatch(NamedTuple):
     """A rank's new events, and what is needed to interpret them. Times are monotonic."""
 

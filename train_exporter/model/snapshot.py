@@ -267,6 +267,36 @@ class Interval:
 
 
 @dataclass(frozen=True, slots=True)
+class Pace:
+    """A rank's mean step over a stretch of some seconds. Steps that held an evaluation with a loader are left out."""
+
+    seconds: float
+    steady_seconds: float = 0.0  # the same without the odd long step, which may be a checkpoint or an evaluation
+    passes: float = 0.0  # backward passes
+    samples: float = 0.0  # 0 if unknown, like the tokens
+    tokens: float = 0.0
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    waiting_seconds: float = 0.0  # for peers, by the GPU's clock where there is one
+    gc_seconds: float = 0.0
+    compiles: float = 0.0
+    cpu_seconds: float = 0.0
+    run_queue_seconds: float = 0.0
+    worker_run_queue_seconds: float = 0.0
+    sm_clock_hertz: float | None = None  # at the end of the stretch
+
+
+@dataclass(frozen=True, slots=True)
+class Slowdown:
+    """A rank's steps have for some time been slower than they used to be."""
+
+    usual: Pace
+    recent: Pace
+    ratio: float = 1.0  # of their times, for the same amount of work
+    since_step: int = 0
+    age_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Checkpoint:
     """A save that a rank has finished."""
 
@@ -292,6 +322,8 @@ class Rank(BoardValues):
     loader_waits: Histogram = Histogram()
     collectives: tuple[OpTotals, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()  # the last few, oldest first
+    slowdown: Slowdown | None = None
+    recompiled: Frame | None = None  # the function that torch.compile has lately compiled most often, if twice
     timed_ratio: float = 1.0  # share of recent steps that were timed; only the GPU's clock leaves any out
     device: DeviceTime | None = None
     usual_compute_seconds: float | None = None  # the GPU's own work in a step, when the rank was at its fastest

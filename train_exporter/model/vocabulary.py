@@ -1,5 +1,7 @@
 """The fixed lists whose indices are stored on a board."""
 
+import re
+
 BUCKET_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 PHASES = ("startup", "input", "compute", "peers", "checkpoint", "compile", "finishing")
@@ -31,3 +33,8 @@ RUNNING_BATCHES = 3  # a job with no optimizer is running from this batch on; be
 
 # The names under which a rank counts our own errors. Several probes may share one.
 PROBES = ("steps", "backward", "loader", "collectives", "checkpoints", "compile", "device", "lifecycle", "watcher")
+
+
+def names_an_evaluation(name: str) -> bool:
+    """For the name of a phase or a function. "retrieval" and "value" do not."""
+    return re.search(r"(?<![a-z])(eval|valid|test|val(?![a-z]))", name, re.IGNORECASE) is not None

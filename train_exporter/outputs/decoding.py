@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 import msgspec
 
 from train_exporter.model.snapshot import Group, Histogram, Rank, Snapshot
-from train_exporter.outputs.codec import FORMAT, LARGEST_NUMBER, json_key
+from train_exporter.outputs.codec import FORMAT, LARGEST_NUMBER, NOT_FINITE, is_unbounded, json_key
 from train_exporter.outputs.size_limits import (
     LONGEST_TEXT,
     MOST_LISTED_RANKS,
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _NUMBER = Annotated[float, msgspec.Meta(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
 _WHOLE_NUMBER = Annotated[float, msgspec.Meta(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER, multiple_of=1)]
+_ANY_NUMBER: Any = float | Literal[tuple(NOT_FINITE.values())] | None
 # msgspec raises the others for a lone surrogate in a key or a choice and, before 0.22, for an integer beyond any float.
 _REFUSED = (msgspec.ValidationError, UnicodeError, OverflowError, SystemError)
 _DEFAULT_OPTIONS = ("default", "default_factory")
@@ -134,6 +135,8 @@ def _schema(hint: Any, integer: Any) -> Any:
     for field in fields(hint):
         given = {name: getattr(field, name) for name in _DEFAULT_OPTIONS if getattr(field, name) is not MISSING}
         schema = _schema(hints[field.name], integer)
+        if is_unbounded(field):  # the second pass is not strict, and so reads the texts as floats
+            schema = hints[field.name] if integer is int else _ANY_NUMBER
         if longest := _LONGEST_LISTS.get((hint, field.name)):
             schema = Annotated[schema, msgspec.Meta(max_length=longest)]
         members.append((field.name, schema, msgspec.field(name=json_key(field), **given)))
@@ -169,6 +172,8 @@ def _describe(hint: Any, value: Any, error: Exception) -> str:
             key, longest = json_key(field), _LONGEST_LISTS.get((cast(type, hint), field.name))
             if longest and type(value.get(key)) is list and len(value[key]) > longest:
                 return f".{key} has more than {longest:,} items, which is the limit"
+            if is_unbounded(field) and (type(value.get(key)) is float or value.get(key) in [*NOT_FINITE.values()]):
+                continue
             if key in value:
                 parts.append((f".{key}", hints[field.name], value[key]))
             elif field.default is MISSING and field.default_factory is MISSING:

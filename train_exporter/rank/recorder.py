@@ -7,7 +7,20 @@ from typing import Any, TypeVar
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
-from train_exporter.board.layout import PHASE, PHASE_SECONDS, PHASE_SINCE, PROGRESS_AT
+from train_exporter.board.layout import (
+    BACKWARD_PASSES,
+    BATCHES,
+    PHASE,
+    PHASE_SECONDS,
+    PHASE_SINCE,
+    PROGRESS_AT,
+    SAMPLES,
+    STEP_RECORD,
+    STEP_RECORDS,
+    STEP_RECORDS_OFFSET,
+    STEPS,
+    TOKENS,
+)
 from train_exporter.model.vocabulary import COMPUTE, EVENT_PHASE, EVENT_STEP, PEERS, STARTUP
 
 Part = TypeVar("Part")
@@ -129,7 +142,11 @@ class Recorder:
         self.board.observe(layout.STEP_HISTOGRAM, now - self.step_began)
         if self.tracing:
             self.board.add_event(EVENT_STEP, self.step_began, now)
-        slots[layout.STEPS] += 1.0
+        steps = slots[STEPS] + 1.0
+        offset = STEP_RECORDS_OFFSET + int(steps) % STEP_RECORDS * STEP_RECORD.size
+        totals = slots[BATCHES], slots[BACKWARD_PASSES], slots[SAMPLES], slots[TOKENS]
+        STEP_RECORD.pack_into(self.board.memory, offset, steps, now, *totals)
+        slots[STEPS] = steps
         slots[layout.STEP_AT] = slots[PROGRESS_AT] = self.step_began = now
         self.worked_at = 0.0
         for callback in self.on_step_ended:

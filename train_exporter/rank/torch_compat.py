@@ -78,6 +78,13 @@ OPEN_ZIP_WRITER = Private("torch.serialization:_open_zipfile_writer")
 # torch.compile.
 
 COMPILE_CALLBACKS = Private("torch._dynamo:callback_handler")
+COMPILE_LOG = Private("torch._dynamo.utils:get_compilation_metrics")
+
+
+def compiled_functions() -> list[tuple[str, str, int]]:
+    """The name, file and first line of the function of each recent compilation, oldest first."""
+    named = (each for each in COMPILE_LOG.get()() if getattr(each, "co_name", None))  # a backward graph has no name
+    return [(each.co_name[:100], each.co_filename[-300:], each.co_firstlineno) for each in named]
 
 
 def uncompiled(function: Function) -> Function:

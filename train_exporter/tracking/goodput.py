@@ -1,20 +1,20 @@
 """Keeps a node's account of wall time, from its first rank's start to its last rank's end, across restarts."""
 
-import re
 from collections import deque
 from collections.abc import Sequence
 
 from train_exporter.diagnosis.device_lag import straggling_share
+from train_exporter.diagnosis.slowdown import usual_productive_share
 from train_exporter.model.snapshot import DeviceTime, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES
+from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES, names_an_evaluation
 from train_exporter.tracking.time_split import RankTime, Splitter
 
 CATEGORIES = ("productive", "startup", "input", "stragglers", "checkpoint", "compile", "stall", "restart", "other")
+SICK_CATEGORIES = ("slowdown", "diverged")  # these are absent from a job that has never been so
 _VERDICT_SECONDS = 5.0  # from the end of a rank's limit to the verdict, at most
 _PART_OF_STEPS_SHARE = 0.8
 _TRIAL_TICKS = 10  # a declared phase is judged for good once this many ticks have had steps, from its first on
-_EVALUATION = re.compile(r"(?<![a-z])(eval|valid|test|val(?![a-z]))", re.IGNORECASE)  # not "retrieval" or "value"
 _FIRST_SLOW_BUCKET = BUCKET_BOUNDS.index(0.01) + 1
 
 
@@ -22,7 +22,7 @@ class Goodput:
     """The totals never fall, so time since a rank's last progress is held back until it shows whether it is a stall."""
 
     def __init__(self) -> None:
-        self._totals = dict.fromkeys(CATEGORIES, 0.0)
+        self._totals = dict.fromkeys(CATEGORIES + SICK_CATEGORIES, 0.0)
         self._undecided: deque[dict[str, float]] = deque()  # the time held back, by tick, oldest first
         self._splitter = Splitter()
         self._before: dict[object, Rank] = {}
@@ -40,7 +40,7 @@ class Goodput:
         if self._counted_until is None:
             return {}
         # A job that reads no loader that we can see has waits for input all the same.
-        unseen = ("input",) if self._sees_stragglers else ("input", "stragglers")
+        unseen = SICK_CATEGORIES + (("input",) if self._sees_stragglers else ("input", "stragglers"))
         return {category: seconds for category, seconds in self._totals.items() if seconds or category not in unseen}
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, communication_ratio: float = 1.0) -> None:
@@ -56,7 +56,8 @@ class Goodput:
         until = now - min(map(_gone_seconds, ranks))
         if (seconds := until - self._counted_until) > 1e-6:
             present = [rank for rank in ranks if now - _gone_seconds(rank) > self._counted_until]
-            self._undecided.append(self._split(snapshot, present, seconds, communication_ratio))
+            split = self._split(snapshot, present, seconds, communication_ratio)
+            self._undecided.append(_less_sickness(split, snapshot, verdict))
             self._counted_until = until
         self._before = {_identity(rank): rank for rank in ranks}
         self._decide(snapshot, verdict)
@@ -109,7 +110,7 @@ class Goodput:
         ticks = _TRIAL_TICKS if len(trial) == _TRIAL_TICKS else self._stepping_ticks
         usual = sum(trial) >= max(_PART_OF_STEPS_SHARE * ticks, 2)
         # Where steps are fast, an evaluation can come in every tick too, and only its name tells it from "forward".
-        return "compute" if usual and not _EVALUATION.search(phase) else "other"
+        return "compute" if usual and not names_an_evaluation(phase) else "other"
 
     def _rank_time(self, rank: Rank, seconds: float) -> RankTime:
         known = self._before.get(_identity(rank))
@@ -175,6 +176,16 @@ class Goodput:
             if share < 1:
                 self._undecided.appendleft({category: seconds * (1 - share) for category, seconds in split.items()})
             due -= length
+
+
+def _less_sickness(split: dict[str, float], snapshot: Snapshot, verdict: Verdict) -> dict[str, float]:
+    """Steps that train nothing are lost, and so is the time that steps take beyond what they used to."""
+    if verdict.kind == "diverged":
+        return split | {"productive": 0.0, "diverged": split["productive"]}
+    # What input, compiling or stragglers have added is in those categories already.
+    share = usual_productive_share(snapshot)
+    lost = 0.0 if share is None else max(split["productive"] - share * sum(split.values()), 0.0)
+    return split | {"productive": split["productive"] - lost, "slowdown": lost}
 
 
 def _has_usual_limit(rank: Rank) -> bool:

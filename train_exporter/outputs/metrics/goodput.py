@@ -7,8 +7,8 @@ from train_exporter.outputs.metrics.model import Rows, View, watcher_rows
     "train_goodput_seconds_total",
     "counter",
     "The node's wall time, across restarts: productive, startup, input, stragglers, checkpoint, compile, stall, "
-    "restart or other. Input and stragglers are absent while unknown. In compact mode a watcher of one rank has it "
-    "only if that is rank 0.",
+    "restart, slowdown, diverged or other. Input and stragglers are absent while unknown, and slowdown and diverged "
+    "while 0. In compact mode a watcher of one rank has it only if that is rank 0.",
     "category",
     compact="reduced",
 )

@@ -9,13 +9,15 @@ from train_exporter.model.wording import duration
 _WORTH_A_CHANGE_SHARE, _WORTH_A_CHANGE_SECONDS = 0.05, 1.0
 _SHORT_RUN_SECONDS = 600.0  # in a shorter run, the share of start-up says nothing of a real one
 _WORDS = {"startup": "start-up", "checkpoint": "checkpoints", "compile": "compiling"}
-_WORDS |= {"stall": "stalls", "restart": "restarts"}
+_WORDS |= {"stall": "stalls", "restart": "restarts", "slowdown": "a slowdown", "diverged": "divergence"}
 _REMEDIES = {
     "startup": "Shorten start-up: cache what it downloads or prepares, or train for longer in each run.",
     "checkpoint": "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
     "compile": "Keep TORCHINDUCTOR_CACHE_DIR between runs; TORCH_LOGS=recompiles says why it compiles again.",
     "stall": "Fix what stalled: `train-exporter report` shows the saved incident.",
     "restart": "Fix what made the job restart: `train-exporter report` shows the saved incident.",
+    "slowdown": "Fix what made the steps slower: `train-exporter report` shows the saved incident.",
+    "diverged": "Fix what made the job diverge: `train-exporter report` shows the saved incident.",
 }
 
 

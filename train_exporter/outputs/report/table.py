@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from train_exporter.model.snapshot import Frame, Interval, Rank
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.wording import duration, place
+from train_exporter.model.wording import duration, place, step_time
+from train_exporter.outputs.report.vitals import number
 
-NUMERIC = frozenset({"Rank", "Steps", "Step time", "Input", "Peers", "Progress", "GPU"})
+NUMERIC = frozenset({"Rank", "Steps", "Step time", "Loss", "Input", "Peers", "Progress", "GPU"})
 MEANINGS = {
     "Step time": "Mean time of recent steps",
+    "Loss": "The latest value that backward was called on",
     "Input": "Share of recent time spent waiting for the DataLoader; blank if the loop reads none",
     "Peers": "Share of recent time spent waiting for other ranks; on NCCL, by the GPU's clock",
     "Progress": "Time since the last step, batch, backward pass or collective",
@@ -22,12 +24,6 @@ def rank_table(ranks: Sequence[Rank], verdict: Verdict) -> tuple[list[str], list
     rows = [_row(rank, places.get(rank.rank)) for rank in ranks]
     headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
     return headings, [[row[heading] for heading in headings] for row in rows]
-
-
-def step_time(seconds: float) -> str:
-    if seconds < 0.01:
-        return f"{seconds * 1000:.1f} ms"
-    return f"{seconds:.1f} s" if 1 <= seconds < 100 else duration(seconds)
 
 
 def _row(rank: Rank, where: Frame | None) -> dict[str, str]:
@@ -47,6 +43,7 @@ def _row(rank: Rank, where: Frame | None) -> dict[str, str]:
         "State": _state(rank),
         "Steps": str(rank.steps),
         "Step time": step_time(recent.seconds / recent.steps) if recent.steps > 0 else "",
+        "Loss": "" if rank.loss is None else number(rank.loss),
         "Input": _percent(phases.get("input", 0), total) if rank.phase_seconds.get("input") else "",
         "Peers": peers,
         "Progress": f"{duration(rank.progress_age_seconds)} ago" if rank.live else "",

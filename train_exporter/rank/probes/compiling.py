@@ -1,6 +1,7 @@
 """Measures the time spent in torch.compile, and keeps our hooks out of what it compiles."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from inspect import CO_NESTED
 from threading import get_ident
@@ -8,13 +9,14 @@ from time import monotonic
 from types import CodeType, FunctionType
 from typing import Any
 
-from train_exporter.board.layout import COMPILES, COMPILING, PROGRESS_AT
+from train_exporter.board.layout import COMPILES, COMPILING, PROGRESS_AT, RECOMPILED
 from train_exporter.model.vocabulary import COMPILE
 from train_exporter.rank.context import Context
 from train_exporter.rank.recorder import Recorder
-from train_exporter.rank.torch_compat import COMPILE_CALLBACKS, never_compile
+from train_exporter.rank.torch_compat import COMPILE_CALLBACKS, compiled_functions, never_compile
 
 _CALLING_USER_CODE = (".manual", ".proxy", ".patching")
+_LATEST_COMPILES = 12
 
 
 def install(context: Context) -> None:
@@ -25,6 +27,20 @@ def install(context: Context) -> None:
             _time_compiles(context, COMPILE_CALLBACKS.get())
 
     context.patches.after_import(COMPILE_CALLBACKS.module, watch)
+
+
+def install_naming(context: Context, recorder: Recorder) -> None:
+    """Publishes the function that is compiled most often. Dynamo logs a compilation just after our callback."""
+    seen = 0.0
+
+    def publish(now: float) -> None:
+        nonlocal seen
+        if recorder.slots[COMPILES] != seen:
+            seen = recorder.slots[COMPILES]
+            lately = Counter(compiled_functions()[-_LATEST_COMPILES:])
+            recorder.board.write(RECOMPILED, [function for function, count in lately.most_common(1) if count > 1])
+
+    recorder.tasks.append(("compile", publish))
 
 
 def _skip_our_frames() -> None:

@@ -37,6 +37,7 @@ _WITH_RANK = (
     ("lifecycle", endings.install),
     ("lifecycle", garbage.install),
     ("device", device.install),
+    ("compile", compiling.install_naming),
     ("steps", forward.install),
     ("lifecycle", unwinding.install),
     ("lifecycle", child_failures.install),

@@ -11,7 +11,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from train_exporter.board.layout import COMPILING, PROGRESS_AT, STEP_AT, STEP_HISTOGRAM, STEPS
+from train_exporter.board.layout import COMPILING, PROGRESS_AT, STAGE, STEP_AT, STEP_HISTOGRAM, STEPS
 from train_exporter.model.vocabulary import EVENT_OPTIMIZER
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
@@ -81,6 +81,7 @@ class _StepCounter:
                 recorder.step_began = stepped_at
         self._recorder, self._leader, self._leader_parameter = recorder, weakref.ref(optimizer), id(parameter)
         self._leader_world = recorder.worlds_left
+        recorder.slots[STAGE] += 1
         with self._context.guard("device"):
             device.follow_gpu_in_use(self._context, recorder, parameter)
         return True

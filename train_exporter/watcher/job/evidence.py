@@ -108,15 +108,16 @@ class Evidence:
         self.link_faults = link_faults()
 
     def _gather_profiles(self, ranks: Sequence[Rank], verdict: Verdict, now: float) -> None:
-        # A profile is repeated soon only while no culprit's line has been found.
-        searching = now - (self._suspected_at or now) < _REFRESH_SECONDS and not any(s.where for s in verdict.suspects)
+        # A profile is repeated soon only while it has shown nothing.
+        has_shown = any(s.where for s in verdict.suspects) if verdict.suspects else any(self._profiles.values())
+        searching = now - (self._suspected_at or now) < _REFRESH_SECONDS and not has_shown
         period = 2 * _PATIENCE_SECONDS if searching else 10 * _REFRESH_SECONDS
         if self._busy() or (self._profiles_at is not None and now - self._profiles_at < period):
             return
         culprits = [rank for rank in ranks if rank.rank in verdict.culprits][:2]
         peers = [rank for rank in ranks if rank.rank not in verdict.culprits][:1]
         targets = [(rank.process.pid, rank.training_thread) for rank in culprits + peers if rank.process]
-        targets += [(worker.pid, None) for rank in culprits for worker in rank.workers[:2]]
+        targets += [(worker.pid, None) for rank in culprits or peers for worker in rank.workers[:2]]
         self._profiles_at, found = now, self._profiles
 
         def take(pid: int, thread: int | None) -> None:

@@ -42,6 +42,10 @@ class History:
     def loader_cpu_seconds(self) -> float | None:
         return self._worker_cpu if self._workers else None
 
+    @property
+    def loader_queue_seconds(self) -> float:
+        return self._worker_queue
+
     def add(self, now: float, rank: Rank, node: Node, slow_batches: float, untimed_steps: float, limit: float) -> None:
         self._note_compute(rank.device)
         self._follow_workers(rank)

@@ -169,9 +169,7 @@ class LocalJob:
         self._absent_ranks = snapshot.absent_ranks if waited > _ABSENT_SECONDS else ()
         for member, rank in zip(self.roster.ranks.values(), snapshot.of_attached().ranks, strict=True):
             if rank.live:
-                member.history.add(
-                    now, rank, self._node, member.board.slow_batches, member.board.untimed_steps, usual_limit
-                )
+                member.remember(rank, self._node, usual_limit, now)
                 for backend in {group.backend for group in rank.groups if not group.readable}:
                     self._report_unreadable(backend, rank.torch_version)
 
@@ -220,6 +218,7 @@ class LocalJob:
             loader_cpu_seconds=member.history.loader_cpu_seconds if member.live else None,
             gpu=member.judge_gpu(gpu, rank.steps),
             recent_intervals=member.history.recent_intervals,
+            slowdown=member.pace.slowdown(now),
             timed_ratio=member.history.timed_ratio,
             usual_compute_seconds=member.history.usual_compute_seconds,
         )

@@ -6,8 +6,9 @@ from dataclasses import replace
 from train_exporter.board.decoder import Decoder
 from train_exporter.board.reader import BoardReader
 from train_exporter.model.events import EventBatch
-from train_exporter.model.snapshot import Gpu
+from train_exporter.model.snapshot import Gpu, Node, Rank
 from train_exporter.system import procfs, sockets
+from train_exporter.tracking.pace import PaceTracker
 from train_exporter.watcher.job.history import History
 
 _STEPS_AHEAD = 3  # how many steps the CPU may still take after its GPU has stopped
@@ -21,6 +22,7 @@ class Member:
         self.pid, self.ancestors, self._connection = pid, procfs.ancestors(pid), connection
         self.board = BoardReader(board_fd)
         self.decoder, self.history = Decoder(self.board), History()
+        self.pace = PaceTracker()
         self.ended_at: float | None = None
         self.status: int | None = None  # the exit code, or minus the signal
         self.oom_killed = False
@@ -48,6 +50,13 @@ class Member:
 
     def unless_outlived(self, told_at: float | None) -> float:
         return told_at if told_at and self.board.step_at < told_at + _OUTLIVED_SECONDS else 0.0
+
+    def remember(self, rank: Rank, node: Node, usual_limit: float, now: float) -> None:
+        """Adds its part of a snapshot that has just been taken to its past."""
+        board = self.board
+        self.history.add(now, rank, node, board.slow_batches, board.untimed_steps, usual_limit)
+        ends = board.step_ends(self.pace.next_step)
+        self.pace.add(now, rank, ends, board.stage, self.history.loader_queue_seconds, usual_limit)
 
     def note_progress(self, now: float) -> None:
         """Counts progress that only the watcher can see, such as the bytes of a checkpoint."""

@@ -8,9 +8,8 @@ from statistics import median
 
 from train_exporter.model.snapshot import Rank, Snapshot
 from train_exporter.model.verdict import Verdict
-from train_exporter.model.wording import duration, name_ranks, rank_ranges
+from train_exporter.model.wording import duration, name_ranks, rank_ranges, step_time
 from train_exporter.outputs.report.page.markup import Markup, joined, note, section, tag
-from train_exporter.outputs.report.table import step_time
 
 # In the order they are stacked, from the bottom. Any other name is a phase that the user declared.
 _PHASES = {

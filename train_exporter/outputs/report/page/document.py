@@ -14,6 +14,7 @@ from train_exporter.outputs.report.page.charts import charts
 from train_exporter.outputs.report.page.markup import Markup, joined, note, section, tag
 from train_exporter.outputs.report.stacks import is_library, merged_stacks, missing_stacks, short_path
 from train_exporter.outputs.report.table import MEANINGS, NUMERIC, rank_table
+from train_exporter.outputs.report.vitals import vitals
 from train_exporter.outputs.size_limits import shortened
 from train_exporter.version import __version__
 
@@ -88,6 +89,7 @@ def _main(snapshot: Snapshot, verdict: Verdict, when: str, withheld: str | None,
             class_=tone,
         ),
         tag("p", withheld, id="withheld", class_="note") if withheld else "",
+        _listing("Training", [capitalised(each) for each in vitals(snapshot)]),
         _ranks(ranks, verdict),
         charts(snapshot, verdict),
         _exceptions(snapshot),

@@ -1,0 +1,34 @@
+"""Signs of whether the job's steps are worth their time, in words. Callers must escape them."""
+
+import math
+from collections.abc import Sequence
+
+from train_exporter.diagnosis.work_at_risk import last_checkpoint
+from train_exporter.model.snapshot import Snapshot
+from train_exporter.model.wording import counted, duration
+
+
+def number(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.4g}"
+
+
+def vitals(snapshot: Snapshot) -> list[str]:
+    """A few words for each sign that is known."""
+    ranks, found = snapshot.ranks, []
+    if losses := [rank.loss for rank in ranks if rank.loss is not None]:
+        found.append(f"loss {number(_typical(losses))}")
+    if norms := [rank.grad_norm for rank in ranks if rank.grad_norm is not None]:
+        found.append(f"gradient norm {number(_typical(norms))}")
+    if skipped := max((rank.steps_skipped or 0 for rank in ranks), default=0):
+        found.append(f"{counted(skipped, 'update')} skipped")
+    if tokens := sum(rank.tokens or 0 for rank in ranks):
+        found.append(f"{tokens:,} tokens")
+    if saved := last_checkpoint(snapshot):
+        found.append(f"last checkpoint {duration(saved[1].age_seconds)} ago, at step {saved[1].step}")
+    return found
+
+
+def _typical(values: Sequence[float]) -> float:
+    """The mean, unless some value is not finite, which is then the one to show."""
+    unusual = (value for value in values if not math.isfinite(value))
+    return next(unusual, None) or sum(value / len(values) for value in values)
