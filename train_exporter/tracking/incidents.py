@@ -14,7 +14,7 @@ from train_exporter.tracking.best_known import best_known, is_ending, rank_pairs
 
 # When a verdict of another level comes, the open incident ends: superseded by a higher one, or else resumed.
 _LEVELS = {"healthy": 0, "slow": 1, "near_limit": 2, "diverged": 3, "near_timeout": 4, "stall": 5, "dead": 5}
-_SLOW_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
+_RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
 _TIMEOUT_SLACK_SECONDS = 1.0  # a wait shows on the board a moment after its timeout has begun to run
 
 
@@ -26,9 +26,13 @@ class Tracker:
         self.verdict = Verdict()  # the one to show
         self._previous = Incident(0.0, Verdict(), Snapshot("")), 0.0  # the last look, and its time
         self._accepted = Verdict(), 0.0  # the last verdict that was shown as it came, and its time
+        self._began_at = 0.0  # the trouble of the open incident
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> list[Incident]:
         """Returns the incidents that this verdict has ended."""
+        if self.open is not None and self.open.verdict.kind == verdict.kind and verdict.kind in STILL_STEPPING:
+            # Such a finding may look back over only a window of time, and would never have lasted long enough to page.
+            verdict = replace(verdict, lasted_seconds=max(verdict.lasted_seconds, now - self._began_at))
         look, ended = Incident(snapshot.taken_at, verdict, snapshot), []
         (before, before_at), self._previous = self._previous, (look, now)
         if before.verdict.kind in ("stall", "near_timeout") and before.verdict.conclusive and is_ending(before, look):
@@ -55,6 +59,7 @@ class Tracker:
             self.verdict = verdict
         elif confirmed and evidence_ready:
             self.open, self.verdict, self._accepted = look, verdict, (verdict, now)
+            self._began_at = now - verdict.lasted_seconds
         return ended
 
     def _outcome(self, known: Incident, look: Incident, now: float, confirmed: bool) -> Outcome | None:
@@ -65,11 +70,7 @@ class Tracker:
         level, known_level = _LEVELS[verdict.kind], _LEVELS[known.verdict.kind]
         if level == known_level or not confirmed or verdict.provisional or _dies_of(known, look):
             return None
-        if (
-            known.verdict.kind in STILL_STEPPING
-            and level < known_level
-            and now - self._accepted[1] < _SLOW_RECOVERY_SECONDS
-        ):
+        if known.verdict.kind in STILL_STEPPING and level < known_level and now - self._accepted[1] < _RECOVERY_SECONDS:
             return None
         return "superseded" if level > known_level else "resumed"
 

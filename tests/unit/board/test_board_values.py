@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import train_exporter
+from train_exporter.board import layout
 
-ENTRY = '    loss: float | None = gauge("train_loss", "The latest loss.")\n'
+ENTRY = '    rate: float | None = gauge("train_rate", "The latest rate.")\n'
 PROGRAM = """
 import json
 from train_exporter.board import layout
@@ -24,13 +25,13 @@ from train_exporter.outputs.metrics.exposition import render
 
 board, seen = Board(), {}
 decoder = Decoder(BoardReader(board.fd))
-for written in ("nothing", "0", "2.5", "nan"):
+for written in ("nothing", "0", "2.5", "nan", repr(layout.UNSET)):
     if written != "nothing":
-        board.slots[layout.slot_of("loss")] = float(written)
+        board.slots[layout.slot_of("rate")] = float(written)
     stored = json.loads(json.dumps(codec.encode(decoder.rank(0.0, 0.0))))
     rank = decoding.decode(Rank, stored)
     scrape = render(Snapshot("job", ranks=(rank,)), Verdict())[0].decode().splitlines()
-    seen[written] = stored.get("loss"), rank.loss, [line for line in scrape if "train_loss" in line]
+    seen[written] = stored.get("rate"), rank.rate, [line for line in scrape if "train_rate" in line]
 print(json.dumps(seen))
 """
 
@@ -49,10 +50,15 @@ def seen(tmp_path_factory):
 
 @pytest.mark.parametrize("value", [0, 2.5])
 def test_a_new_gauge_reaches_the_snapshot_and_the_scrape(seen, value):
-    sample = f'train_loss{{rank="0",train_job="job"}} {value:.1f}'
-    assert seen[str(value)] == [value, value, ["# HELP train_loss The latest loss.", "# TYPE train_loss gauge", sample]]
+    sample = f'train_rate{{rank="0",train_job="job"}} {value:.1f}'
+    assert seen[str(value)] == [value, value, ["# HELP train_rate The latest rate.", "# TYPE train_rate gauge", sample]]
 
 
-@pytest.mark.parametrize("written", ["nothing", "nan"])
+@pytest.mark.parametrize("written", ["nothing", repr(layout.UNSET)])
 def test_a_gauge_with_no_number_is_absent(seen, written):
     assert seen[written] == [None, None, []]
+
+
+def test_nan_is_a_value(seen):
+    stored, read, lines = seen["nan"]
+    assert (stored, repr(read), lines[-1]) == ("NaN", "nan", 'train_rate{rank="0",train_job="job"} NaN')

@@ -72,6 +72,13 @@ def test_neither_a_rank_nor_a_watcher_imports_msgspec():
     assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "False\n"
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38, 0.0])
+def test_a_loss_of_any_kind_survives_as_valid_json(value):
+    data = dump_document(encode(Rank(0, loss=value, grad_norm=value)))
+    rank = decode(Rank, json.loads(data, parse_constant=pytest.fail))
+    assert (repr(rank.loss), repr(rank.grad_norm)) == (repr(value), repr(value))
+
+
 def test_an_infinite_limit_is_still_saved():
     assert decode(Rank, parse_document(dump_document(encode(Rank(0, limit_seconds=math.inf))))).limit_seconds > 1e15
 
@@ -84,6 +91,8 @@ def test_an_infinite_limit_is_still_saved():
         ('{"host": "a"}', "snapshot.ranks[1].rank is missing"),
         ('{"rank": -1}', "impossible rank -1"),
         ('{"rank": 1, "limit_seconds": NaN}', "limit_seconds is NaN, but must be a finite number"),
+        ('{"rank": 1, "loss": "high"}', 'loss is "high"'),
+        ('{"rank": 1, "loss": "NaN", "steps": "many"}', 'steps is "many"'),
         ('{"rank": 1, "limit_seconds": 1e999}', "limit_seconds is Infinity"),
         ('{"rank": 1, "steps": 1' + "0" * 400 + "}", "at most 20 digits"),
         ('{"rank": 1, "state": "dozing"}', "must be one of starting, running"),

@@ -76,6 +76,24 @@ def test_a_stall_supersedes_a_slowdown():
     assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [("slow", "superseded")]
 
 
+def test_a_straggler_comes_to_page_though_each_verdict_looks_back_over_one_window():
+    slow = replace(SLOW, lasted_seconds=30.0, page_after_seconds=120.0)
+    watch = Watch(*[slow] * 91)
+    assert not watch.tracker.verdict.page_due
+    watch.see(slow)
+    assert watch.tracker.verdict.page_due
+
+
+def test_a_divergence_supersedes_a_slowdown_and_a_death_is_an_incident_of_its_own():
+    diverged = Verdict("diverged", "not_finite", (Suspect(1),))
+    watch = Watch(SLOW, SLOW, diverged, diverged)
+    assert watch.see(DEAD, ranks=GONE).verdict == DEAD
+    assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [
+        ("slow", "superseded"),
+        ("diverged", "superseded"),
+    ]
+
+
 def test_a_job_near_the_threshold_of_slow_has_one_incident():
     watch = Watch(*([SLOW] * 3 + [HEALTHY] * 10) * 4)
     assert (watch.tracker.open.detected_at, watch.ended) == (1002, [])

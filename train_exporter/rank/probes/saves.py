@@ -25,13 +25,13 @@ class _Saves:
 class Save:
     def __init__(self, recorder: Recorder, saves: _Saves) -> None:
         self._recorder, self._saves, self._step = recorder, saves, int(recorder.slots[layout.STEPS])
-        self._is_over: Callable[[], bool] = lambda: False
+        self.is_over: Callable[[], bool] = lambda: False
 
     @classmethod
     def begin(cls, recorder: Recorder, target: object) -> "Save | None":
         """None if nothing is written, or if this is a part of a save that is running, perhaps on another thread."""
         saves = recorder.parts.setdefault(_Saves, _Saves())
-        if target is None or ((latest := saves.latest()) and not latest._is_over()):
+        if target is None or ((latest := saves.latest()) and not latest.is_over()):
             return None
         # The folder is published now, since a save that fails for lack of room is when it matters most.
         if (folder := _folder_of(target)) is not None:
@@ -44,13 +44,13 @@ class Save:
         """An asynchronous save returns a future, or a record that holds one, and has ended only when that has."""
         future = getattr(result, "upload_completion", result)
         if isinstance(future, Future):
-            self._is_over = future.done
+            self.is_over = future.done
             future.add_done_callback(lambda done: self._end(not done.cancelled() and done.exception() is None))
         else:
             self._end(succeeded)
 
     def _end(self, succeeded: bool) -> None:
-        saves, self._is_over = self._saves, lambda: True
+        saves, self.is_over = self._saves, lambda: True
         if succeeded:
             # The files that are written in one step are one checkpoint.
             kept = [each for each in saves.finished if each[0] != self._step]

@@ -1,9 +1,11 @@
 """Every declared metric, pushed through the real exporter, against the scrape of the same snapshot."""
 
 import errno
+import math
 import os
 import struct
 import time
+from dataclasses import replace
 
 from tests.integration.outputs.otlp.collector import scraped_series
 from tests.support import samples
@@ -56,3 +58,20 @@ def test_a_sender_that_starts_with_no_free_descriptor_sends_later(collector, mon
     sender.flush(time.monotonic() + 60)
     sender.stop()
     assert [problem for _, problem, _ in reports] == ["the exporter cannot start yet (Too many open files)", None]
+
+
+def test_a_loss_that_is_not_finite_arrives_as_what_it_is_and_does_not_end_its_series(collector, monkeypatch):
+    receiver, losses = collector(), (math.nan, math.inf, -math.inf)
+    for name, value in receiver.env.items():
+        monkeypatch.setenv(name, value)
+    snapshot, verdict = samples.healthy(3)
+    snapshot = replace(snapshot, ranks=tuple(replace(rank, loss=losses[rank.rank]) for rank in snapshot.ranks))
+    sender = MetricSender("http/protobuf", {}, lambda *_: None, lambda: (0, collect(snapshot, verdict)))
+    sender.start()
+    sender.push()
+    sender.flush(time.monotonic() + 60)
+    sender.stop()
+    pushed = [value for (name, _), value in receiver.series(0).items() if name == "train_loss"]
+    scraped = list(Metrics(render(snapshot, verdict)[0].decode()).by_rank("train_loss").values())
+    assert repr(pushed) == repr(scraped) == repr(list(losses))
+    assert struct.pack("<d", pushed[0]) != PROMETHEUS_STALE_MARKER
