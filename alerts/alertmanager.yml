@@ -10,12 +10,20 @@ route:
       matchers: ['alertname =~ "Training.+"', 'severity = "critical"']
       group_wait: 5s # a group is a single alert, so there is nothing to wait for
       repeat_interval: 4h
+    - receiver: training-warnings
+      matchers: ['alertname = "TrainingNearLimit"']
+      group_wait: 5s # the job may have less than a minute left, and no page comes with this warning
 
 inhibit_rules:
   # Nothing inhibits TrainingStalled: a GPU fault that the job survived must not hide a later stall.
   - source_matchers: ['alertname = "TrainingStalled"']
     target_matchers: ['alertname =~ "Training.+"', 'alertname != "TrainingStalled"']
     equal: [namespace, train_job]
+  # A disk that fills does not follow from a divergence, and will still be full after the restart.
+  - source_matchers: ['alertname = "TrainingDiverged"']
+    target_matchers: ['alertname =~ "TrainingStepRateZero|TrainingSlow"']
+    equal: [namespace, train_job]
+  # TrainingDiverged and TrainingGpuFault both page: one says which checkpoint to avoid, and the other which hardware.
   - source_matchers: ['alertname = "TrainingGpuFault"']
     target_matchers: ['alertname =~ "Training.+"', 'severity = "warning"']
     equal: [namespace, train_job]

@@ -3,6 +3,9 @@
 # A job is (namespace, train_job), and so is an alert: a culprit in a label would fire a new alert whenever it changed.
 # The rules read each watcher's summary, never a series of every rank. A watcher that misses scrapes keeps its last
 # values for 1m. A number followed by "# name" is a threshold that is safe to change.
+#
+# Only descriptions read the age of the last checkpoint, which is a series of each rank that saves. It ends with its
+# rank, so where there is none they look back for the time of the last save, for as long as a job is remembered.
 groups:
   - name: train-exporter.jobs # one group, since each rule needs the results of those above it
     interval: 15s
@@ -70,7 +73,9 @@ groups:
             train_culprit_info{kind=~"stall|dead"}
           )
           * on (namespace, train_job, instance) group_left ()
-          min by (namespace, train_job, instance) (timestamp(train_incident_seconds) - train_incident_seconds)
+          min by (namespace, train_job, instance) (
+            timestamp(train_incident_seconds{kind=~"stall|dead"}) - train_incident_seconds{kind=~"stall|dead"}
+          )
           or
           (train_rank:blamed:timestamp
             unless on (namespace, train_job, instance) train_watcher_world_size
@@ -155,7 +160,7 @@ groups:
             {{- end }}{{ else }}{{ with printf "train_shared_error_info{%s}" $job | query -}}
               every rank: {{ first . | label "error" }} in {{ first . | label "where" -}}
             {{ else -}}
-              no culprit known{{ with printf "train_incident_seconds{%s}" $job | query }}: {{ first . | label "cause" }}{{ end -}}
+              no culprit known{{ with printf "train_incident_seconds{%s,kind=~'stall|dead|near_timeout'}" $job | query }}: {{ first . | label "cause" }}{{ end -}}
             {{ end }}{{ end }}{{ end }}. Job {{ $labels.train_job }} is stalled.
             {{- with printf "count(%s) > %d or count(%s) > 3" $blamed (len $first) $blamed | query }} Ranks blamed: {{ first . | value }}.{{ end }}
             {{- if not $first }}
@@ -166,7 +171,10 @@ groups:
               {{- range $i, $_ := printf "train_watcher:waiting_ranks:recent{%s,op=%q}" $job .Labels.op | query | sortByLabel "ranks" }}
                 {{- if not $i }}{{ .Labels.ranks }}{{ else if lt $i 3 }}, {{ .Labels.ranks }}{{ else if eq $i 3 }}, ...{{ end }}
               {{- end }}).
-            {{- end }} Run: train-exporter diagnose --prometheus {{ or $externalURL "URL" }}
+            {{- end }}
+            {{- $saved := printf "round(min(train_checkpoint_age_seconds{%s}))" $job | query }}
+            {{- if not $saved }}{{ $saved = printf "round(time() - max_over_time(max(time() - train_checkpoint_age_seconds{%s})[70m:15s]))" $job | query }}{{ end }}
+            {{- with $saved }} Last checkpoint: {{ first . | value | humanizeDuration }} ago.{{ end }} Run: train-exporter diagnose --prometheus {{ or $externalURL "URL" }}
             {{- with $labels.namespace }} --namespace='{{ reReplaceAll "'" "'\\''" . }}'{{ end }} --job='{{ reReplaceAll "'" "'\\''" $labels.train_job }}'
 
       # The value is the number of recent restarts for a crash loop, and 0 for a job that is gone. torchrun counts a
@@ -212,6 +220,9 @@ groups:
             {{ else }}no culprit known{{ end }}{{ end }}. Job {{ $labels.train_job }}
             {{- if $value }} keeps crashing: it was restarted {{ $value }} times lately.
             {{- else }} has no live rank, and neither finished nor was cancelled.{{ end }}
+            {{- $saved := printf "round(min(train_checkpoint_age_seconds{%s}))" $job | query }}
+            {{- if not $saved }}{{ $saved = printf "round(time() - max_over_time(max(time() - train_checkpoint_age_seconds{%s})[70m:15s]))" $job | query }}{{ end }}
+            {{- with $saved }} Last checkpoint: {{ first . | value | humanizeDuration }} ago.{{ end }}
 
       # Only once ranks run, since nodes join a starting job one by one; and not once some have finished and left.
       - alert: TrainingRanksUnseen

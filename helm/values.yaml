@@ -33,6 +33,8 @@ prometheusRule:
     throttledRatio: 0.1
     # TrainingJobDown: restarts in 30 minutes.
     crashLoopRestarts: 3
+    # TrainingNearLimit: it stays quiet while more time than this is left. In seconds or with a unit (12h, 2d).
+    timeLeftSeconds: 2592000
   # Names of alerts to leave out.
   disabled: []
   # Where your Grafana is. Alerts then link to their job's dashboard.

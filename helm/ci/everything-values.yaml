@@ -25,6 +25,7 @@ prometheusRule:
     timeoutUsedRatio: 0.75
     throttledRatio: 0.25
     crashLoopRestarts: 5
+    timeLeftSeconds: 2 days
   disabled: [TrainingAlertsLate]
   grafanaUrl: https://example.com/grafana/
   runbooksUrl: https://example.com/runbooks

@@ -1,7 +1,11 @@
 {{- with .Values.prometheusRule }}
 {{- include "train-exporter.needFiles" (list $ "files/alerts/*.rules.yml") }}
-{{- $noStep := include "train-exporter.milliseconds" (list "prometheusRule.thresholds.noStepSeconds" .thresholds.noStepSeconds) }}
-{{- $thresholds := set (deepCopy .thresholds) "noStepSeconds" (divf $noStep 1000) }}
+{{- /* `helm upgrade --reuse-values` brings no default for a newer threshold, and the rule then keeps its own. */}}
+{{- $thresholds := deepCopy .thresholds }}
+{{- range $name, $value := pick .thresholds "noStepSeconds" "timeLeftSeconds" }}
+  {{- $milliseconds := include "train-exporter.milliseconds" (list (print "prometheusRule.thresholds." $name) $value) }}
+  {{- $_ := set $thresholds $name (divf $milliseconds 1000 | toJson) }}
+{{- end }}
 {{- $grafana := include "train-exporter.url" (list "prometheusRule.grafanaUrl" .grafanaUrl) }}
 {{- $runbooks := include "train-exporter.url" (list "prometheusRule.runbooksUrl" .runbooksUrl) }}
 {{- $disabled := .disabled | default list }}

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 from tests.support import samples
 from tests.support.rules import ALERT_RULES, GROUPS, RULE_FILES, RULES
+from train_exporter.model.snapshot import Checkpoint
 from train_exporter.outputs.metrics.catalog import METRICS, collect
 
 TICK = 15
@@ -19,8 +20,9 @@ PROMETHEUS = "http://prometheus:9090"
 USED_METRICS = [metric for metric in METRICS if metric.name in json.dumps(RULES)]
 
 # The usual job has ranks 0-3 on gpu-7 and ranks 4-7 on gpu-8, a stall limit of 15 s and a page_after of 120 s.
-A = tuple(samples.rank(number, "gpu-7") for number in range(4))
-B = tuple(samples.rank(number, "gpu-8") for number in range(4, 8))
+# It has saved no checkpoint.
+A = tuple(samples.rank(number, "gpu-7", checkpoints=()) for number in range(4))
+B = tuple(samples.rank(number, "gpu-8", checkpoints=()) for number in range(4, 8))
 
 
 def watcher(ranks, *finding, world_size=8, attempt=0, job=samples.JOB, taken_at=0.0, **verdict_changes):
@@ -50,6 +52,10 @@ def swap(ranks, *others):
 
 def with_gpu(rank, **changes):
     return replace(rank, gpu=replace(rank.gpu, **changes))
+
+
+def saved(rank, seconds_ago):
+    return replace(rank, checkpoints=(Checkpoint(1000, seconds_ago),))
 
 
 def run_promtool(folder, test):
@@ -114,14 +120,14 @@ def _selector(name, labels):
     return name + "{" + ",".join(f"{key}={json.dumps(text, ensure_ascii=False)}" for key, text in labels.items()) + "}"
 
 
-def input_series(story, times):
+def input_series(story, times, metrics=USED_METRICS):
     values = {}
     for now in times:
         for target, served in story(now).items():
             instance, _, container = target.partition("/")
             for namespace, compact in NAMESPACES.items():
                 added = {"namespace": namespace, "instance": instance} | ({"container": container} if container else {})
-                for metric, points in collect(*served, compact, USED_METRICS):
+                for metric, points in collect(*served, compact, metrics):
                     for point in points:
                         values.setdefault(_selector(metric.name, point.labels | added), {})[now] = point.value
     return [

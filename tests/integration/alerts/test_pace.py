@@ -50,3 +50,20 @@ def test_a_straggler_warns_with_its_cost(tmp_path):
 
 def test_a_slow_spell_of_three_minutes_is_quiet(tmp_path):
     tell(tmp_path, slow_between(60, 240), 600)
+
+
+def test_a_slowdown_of_all_nodes_is_one_warning_with_its_cost(tmp_path):
+    slower = {name: watcher(ranks, "slow", "slowdown", cost_ratio=0.8) for name, ranks in {"a": A, "b": B}.items()}
+    text = "every rank: slowdown. Job llama-ft is slower than it used to be, and loses 80% of its step time."
+    firing, says = {"TrainingSlow": (360, None)}, [("TrainingSlow", 360, text)]
+    tell(tmp_path, lambda now: slower if now >= 60 else moving(), 360, firing, says)
+
+
+def test_a_straggler_is_named_although_another_node_sees_only_a_slowdown(tmp_path):
+    def story(now):
+        return slow_between(0, 300)(now) | {"a": watcher(A, "slow", "slowdown", cost_ratio=0.4)}
+
+    text = (
+        "rank 5 on gpu-8: straggler in read_sample (data.py:41). Job llama-ft is slow, and loses 42% of its step time."
+    )
+    tell(tmp_path, story, 300, {"TrainingSlow": (300, None)}, [("TrainingSlow", 300, text)])

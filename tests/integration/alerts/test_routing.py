@@ -40,6 +40,7 @@ def test_a_page_inhibits_the_lesser_alerts_of_its_own_job_only(tmp_path):
     firing = {
         ("team", "stalled"): of_jobs,
         ("team", "broken"): [name for name in of_jobs if name != "TrainingStalled"],
+        ("team", "diverged"): ["TrainingDiverged", "TrainingStepRateZero", "TrainingSlow", "TrainingNearLimit"],
         ("team", "hot"): ["TrainingGpuThrottled", "TrainingSlow"],
         ("other-team", "stalled"): ["TrainingSlow"],
     }
@@ -51,6 +52,9 @@ def test_a_page_inhibits_the_lesser_alerts_of_its_own_job_only(tmp_path):
     expected = {
         ("training-pager", "team", "stalled", "TrainingStalled"),
         ("training-pager", "team", "broken", "TrainingGpuFault"),
+        ("training-pager", "team", "broken", "TrainingDiverged"),
+        ("training-pager", "team", "diverged", "TrainingDiverged"),
+        ("training-warnings", "team", "diverged", "TrainingNearLimit"),
         ("training-warnings", "team", "hot", "TrainingGpuThrottled"),
         ("training-warnings", "other-team", "stalled", "TrainingSlow"),
     }

@@ -77,6 +77,7 @@ def test_every_value_reaches_the_server(install, tmp_path):
         ("timeoutUsedRatio", 0.75),
         ("throttledRatio", 0.25),
         ("crashLoopRestarts", 5),
+        ("timeLeftSeconds", 172800),
     }
     assert "TrainingAlertsLate" not in alerts
     assert alerts["TrainingStalled"]["annotations"]["runbook_url"] == "https://example.com/runbooks/TrainingStalled.md"
@@ -116,6 +117,8 @@ def test_the_route_is_that_of_the_repository_and_takes_only_our_alerts(install, 
     run("amtool", "check-config", path)
     for name, severity, receiver in [
         ("TrainingStalled", "critical", "training-pager"),
+        ("TrainingDiverged", "critical", "training-pager"),
+        ("TrainingNearLimit", "warning", "training-warnings"),
         ("TrainingSlow", "warning", "training-warnings"),
         ("KubeAPIDown", "critical", "others"),
     ]:

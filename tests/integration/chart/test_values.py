@@ -47,6 +47,15 @@ def test_a_large_number_is_not_misread_for_its_exponent():
     assert no_step_seconds(2_592_000) == 2_592_000
 
 
+def test_the_values_of_a_release_that_had_no_time_left_keep_the_default_of_the_rule():
+    assert render(nested("prometheusRule.thresholds.timeLeftSeconds", None)) == render()
+
+
+def test_the_alerts_of_a_job_that_steps_can_be_left_out():
+    [rules] = render(nested("prometheusRule.disabled", ["TrainingDiverged", "TrainingNearLimit"]))["PrometheusRule"]
+    assert not re.search("TrainingDiverged|TrainingNearLimit", json.dumps(rules))
+
+
 NUMBERS = st.sampled_from(["1", "30", "1.5", ".5", "007"])
 UNITS = st.sampled_from(["s", " secs", "m", " min", " Minutes", "H", " hr", "d", " days"])
 
@@ -70,6 +79,7 @@ def test_a_duration_means_what_it_means_to_the_exporter(parts, space):
         ("podMonitor.tlsConfig", {"insecureSkipVerify": True}, "unless podMonitor.scheme is https"),
         ("prometheusRule.thresholds.noStepSeconds", "30 fortnights", "a number with a unit"),
         ("prometheusRule.thresholds.noStepSeconds", None, "missing|required"),
+        ("prometheusRule.thresholds.timeLeftSeconds", "soon", "a number with a unit"),
         ("prometheusRule.thresholds.timeoutUsedRatio", 50, "1"),
         ("prometheusRule.thresholds.throttledRatio", "10%", "pattern"),
         ("prometheusRule.thresholds.crashLoopRestarts", 2.5, "integer"),

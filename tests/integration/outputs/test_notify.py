@@ -102,9 +102,49 @@ def test_alerts_match_the_rules():
     files = (yaml.safe_load(path.read_text()) for path in monitoring.ALERTS.glob("*.rules.yml"))
     rules = {rule.get("alert"): rule for file in files for group in file["groups"] for rule in group["rules"]}
     assert {name: rules[name]["labels"] for name in ALERTS} == {name: {"severity": ALERTS[name][0]} for name in ALERTS}
+    assert all(rules[name]["annotations"]["summary"] == summary for name, (_, summary) in ALERTS.items())
     dead = replace(DUE, verdict=replace(DUE.verdict, kind="dead"))
     all_gone = samples.snapshot(samples.ended(rank, "failed") for rank in DUE.snapshot.ranks)
     assert (alert_name(dead), alert_name(replace(dead, snapshot=all_gone))) == ("TrainingStalled", "TrainingJobDown")
+
+
+def stepping(ranks, *finding):
+    """An incident that is due, as one node of a job of 12 ranks sees it."""
+    snapshot = samples.snapshot(map(samples.rank, ranks), world_size=12)
+    return replace(DUE, snapshot=snapshot, verdict=samples.verdict(snapshot, *finding, lasted_seconds=120.0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "alert", "severity"),
+    [
+        ("diverged", "not_finite", "TrainingDiverged", "critical"),
+        ("near_limit", "memory", "TrainingNearLimit", "warning"),
+        ("near_limit", "disk", "TrainingNearLimit", "warning"),
+        ("slow", "slowdown", "TrainingSlow", "warning"),
+    ],
+)
+def test_a_job_that_keeps_stepping_is_not_announced_as_stalled(kind, cause, alert, severity):
+    with stub_server() as hook:
+        tell(f"http://{hook.address}/api/v2/alerts", stepping(range(4), kind, cause))
+    [[posted]] = hook.accepted
+    assert posted["labels"] == {"alertname": alert, "severity": severity, "train_job": "llama-ft"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "finding", "messages"),
+    [
+        (range(4, 8), ("diverged", "not_finite"), 0),
+        (range(4, 8), ("slow", "slowdown"), 0),
+        (range(4, 8), ("diverged", "not_finite", [5]), 2),
+        (range(4, 8), ("near_limit", "disk"), 2),
+        (range(8, 12), ("diverged", "not_finite"), 2),
+    ],
+)
+def test_what_every_node_sees_is_sent_by_its_origin_and_the_first_and_last_nodes(ranks, finding, messages):
+    incident = stepping(ranks, *finding)
+    with stub_server() as hook:
+        tell(f"http://{hook.address}/", incident, ended(incident))
+    assert len(hook.accepted) == messages
 
 
 def test_a_real_alertmanager_pages_once_resolves_and_still_pages_for_an_aborted_job(tmp_path):

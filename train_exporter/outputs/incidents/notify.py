@@ -23,8 +23,20 @@ Receiver = Literal["alertmanager", "slack", "webhook"]
 ALERTS = {
     "TrainingStalled": ("critical", "A training job has stopped making progress."),
     "TrainingJobDown": ("warning", "A training job is gone or keeps crashing, and neither finished nor was cancelled."),
-    "TrainingSlow": ("warning", "One rank, its input or its cores hold a training job back."),
+    "TrainingSlow": ("warning", "One rank holds a training job back, or the whole job has become slower."),
     "TrainingNearTimeout": ("warning", "Ranks have used much of a collective's timeout."),
+    "TrainingDiverged": ("critical", "A training job's loss stays NaN or infinite, or all its updates are skipped."),
+    "TrainingNearLimit": (
+        "warning",
+        "A training job will run out of host memory, GPU memory or disk for its checkpoints.",
+    ),
+}
+_ALERT_OF_KIND = {
+    "stall": "TrainingStalled",
+    "slow": "TrainingSlow",
+    "near_timeout": "TrainingNearTimeout",
+    "diverged": "TrainingDiverged",
+    "near_limit": "TrainingNearLimit",
 }
 _REPOST_SECONDS = 60.0
 _ALERT_LIFE_SECONDS = 300.0  # if the watcher is killed, Alertmanager ends the alert this long after its last post
@@ -50,7 +62,7 @@ class Notifier:
         """Never blocks. Call it from one thread, often while the incident is open, and once when it has ended."""
         state, now = self._announced.get(incident.detected_at), time.monotonic()
         if state is None:
-            if not incident.verdict.page_due:
+            if not incident.verdict.page_due or _is_told_by_others(incident):
                 return
             state = _Announced(alert_name(incident), time.time(), now + self._repost_seconds)
             self._announced = dict([*self._announced.items(), (incident.detected_at, state)][-64:])
@@ -106,12 +118,19 @@ def receiver_of(url: str) -> tuple[Receiver, str]:
 
 
 def alert_name(incident: Incident) -> str:
-    if incident.verdict.kind == "slow":
-        return "TrainingSlow"
-    if incident.verdict.kind == "near_timeout":
-        return "TrainingNearTimeout"
-    anyone_left = any(rank.live for rank in incident.snapshot.ranks)
-    return "TrainingStalled" if incident.verdict.kind == "stall" or anyone_left else "TrainingJobDown"
+    if incident.verdict.kind in _ALERT_OF_KIND:
+        return _ALERT_OF_KIND[incident.verdict.kind]
+    return "TrainingStalled" if any(rank.live for rank in incident.snapshot.ranks) else "TrainingJobDown"
+
+
+def _is_told_by_others(incident: Incident) -> bool:
+    """Every node sees a divergence or a slowdown. Of those with no culprit, only the first and the last send it.
+
+    The last does because in a pipeline it is the one with the loss.
+    """
+    verdict, snapshot = incident.verdict, incident.snapshot
+    at_an_end = any(rank.rank in (0, snapshot.world_size - 1) for rank in snapshot.ranks)
+    return verdict.cause in ("not_finite", "slowdown") and not verdict.suspects and not at_an_end
 
 
 def _host(url: str) -> str:
