@@ -4,7 +4,17 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from grafana.source.frame import frame, job_link
 from grafana.source.panels import Column, first_state, graph, listing, timeline
-from grafana.source.queries import EACH_JOB, FLEET, goodput, job_states, step_rate, verdict, world_size
+from grafana.source.queries import (
+    EACH_JOB,
+    FLEET,
+    checkpoint_age,
+    goodput,
+    job_states,
+    step_rate,
+    time_left,
+    verdict,
+    world_size,
+)
 
 
 def build() -> Dashboard:
@@ -13,7 +23,7 @@ def build() -> Dashboard:
     jobs = listing(
         "Jobs",
         "Every job seen in the last hour, those in trouble first. Down: no rank is alive, and the job neither "
-        "finished nor was cancelled.",
+        "finished nor was cancelled. Time left: until memory or a disk runs out, once a watcher warns.",
         ["train_job", "namespace"],
         [
             Column("State", "none", state, states),
@@ -22,6 +32,8 @@ def build() -> Dashboard:
             Column("Steps a second", "short", step_rate(FLEET)),
             Column("Last step", "s", f"max by ({EACH_JOB}) (train_watcher_step_age_seconds{{{FLEET}}})"),
             Column("Goodput", "percentunit", goodput(FLEET)),
+            Column("Last checkpoint", "s", checkpoint_age(FLEET)),
+            Column("Time left", "s", time_left(FLEET)),
         ],
         {"train_job": job_link("__data.fields")},
     )

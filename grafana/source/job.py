@@ -56,13 +56,16 @@ def _progress() -> list[Any]:
     waiting = _over_range(PHASES, 'phase="peers"')
     states = queries.rank_states(JOB)
     shown = f"({first_state(states, 'rank')})\nand topk($ranks_shown, {blamed} or 1 - {waiting})"
-    return [
+    panels = [
         graph("Step rate", "Steps a second.", "short", {"slowest rank": f"min({steps})", "fastest": f"max({steps})"}),
-        graph(
-            "Throughput",
-            "Samples and tokens a second, added over ranks. Ranks that share a batch each count it.",
-            "short",
-            {name: f"sum({rate(f'train_{name}_total', JOB)})" for name in ("samples", "tokens")},
+        *(
+            graph(
+                f"{name.title()} a second",
+                "Added over ranks. Ranks that share a batch each count it.",
+                "short",
+                {name: f"sum({rate(f'train_{name}_total', JOB)})"},
+            )
+            for name in ("samples", "tokens")
         ),
         stacked(
             "Ranks by status",
@@ -71,12 +74,67 @@ def _progress() -> list[Any]:
             {"{{status}}": f"sum by (status) (max by (instance, status) (train_watcher_ranks{{{JOB}}}))"},
             {"moving": "green", "overdue": "orange", "stalled": "red", "failed": "dark-red", "finished": "gray"},
         ),
+    ]
+    return [
+        *(panel.span(6) for panel in panels),
         timeline(
             "Ranks over time",
             "Ranks that were blamed in this range, then those that waited least for peers. A gap is a missed scrape.",
             states,
             {"rank {{rank}}": shown},
         ).data_links([rank_link("__field.labels")]),
+    ]
+
+
+def _at_risk() -> list[Any]:
+    loss, norm = queries.finite("train_loss", JOB), queries.finite("train_grad_norm", JOB)
+    # NaN less itself is NaN, and so is infinity less itself.
+    not_finite = f"sum(max by (rank) (train_loss{{{JOB}}} - train_loss{{{JOB}}} != bool 0))"
+    panels = [
+        graph(
+            "Loss",
+            "What backward was last called on, at each scrape. A rank is left out while its loss is NaN or infinite, "
+            "so a gap here shows in the next panel.",
+            "none",
+            {"mean": f"avg({loss})", "highest rank": f"max({loss})"},
+            signed=True,
+        ),
+        graph("Ranks with no finite loss", "Those whose loss is NaN or infinite.", "none", {"ranks": not_finite}),
+        graph(
+            "Gradient norm",
+            f"The highest finite one, if the job computes a norm. {NOT_COMPACT}",
+            "none",
+            {"highest rank": f"max({norm})"},
+        ),
+        graph(
+            "Skipped updates",
+            "Updates left out so far for gradients that were not finite. Empty before the first. A few are normal with "
+            f"GradScaler. {NOT_COMPACT}",
+            "none",
+            {"worst rank": f"max(train_steps_skipped_total{{{JOB}}})"},
+        ),
+    ]
+    return [
+        *(panel.span(6) for panel in panels),
+        graph(
+            "Checkpoint age",
+            "Time since any rank last finished a save, which is the training that a restart would lose.",
+            "s",
+            {"last checkpoint": queries.checkpoint_age(JOB)},
+        ).no_value("No save seen."),
+        graph(
+            "Time left",
+            "Until memory or the checkpoints' disk runs out, on the node that runs out first. Empty until a watcher "
+            "warns.",
+            "s",
+            {"{{cause}}": queries.time_left(JOB, "cause")},
+        ).no_value("No warning."),
+        graph(
+            "GPU allocator memory",
+            f"Of the rank that has most. {queries.ALLOCATOR} {NOT_COMPACT}",
+            "bytes",
+            {"{{kind}}": f"max by (kind) (train_device_memory_bytes{{{JOB}}})"},
+        ),
     ]
 
 
@@ -208,5 +266,12 @@ def build() -> Dashboard:
     shown = CustomVariable("ranks_shown").label("Ranks shown").values("8,16,32,64")
     dashboard = frame("job", "One training job: who holds it back, and where its time goes.")
     dashboard.with_variable(job_variable()).with_variable(shown.current(VariableOption(text="16", value="16")))
-    rows = {"Progress": _progress(), "Where time goes": _time(), "Collectives": _collectives(), "GPUs": _gpus()}
-    return with_rows(dashboard, {"Verdict": _verdict(), **rows})
+    rows = {
+        "Verdict": _verdict(),
+        "Progress": _progress(),
+        "Work at risk": _at_risk(),
+        "Where time goes": _time(),
+        "Collectives": _collectives(),
+        "GPUs": _gpus(),
+    }
+    return with_rows(dashboard, rows)

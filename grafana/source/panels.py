@@ -61,10 +61,15 @@ def _legend() -> common.VizLegendOptions:
     return listed.placement(style.LegendPlacement.BOTTOM)
 
 
-def graph(title: str, description: str, unit: str, queries: Mapping[str, str]) -> timeseries.Panel:
+def graph(
+    title: str, description: str, unit: str, queries: Mapping[str, str], signed: bool = False
+) -> timeseries.Panel:
+    """Its axis begins at 0, unless the values are `signed`."""
     tooltip = common.VizTooltipOptions().mode(style.TooltipDisplayMode.MULTI).sort(style.SortOrder.DESCENDING)
     panel = timeseries.Panel().title(title).description(description).datasource(DATASOURCE).span(8).height(8)
-    panel.unit(unit).min(0).legend(_legend()).tooltip(tooltip).targets(_over_time(queries))
+    panel.unit(unit).legend(_legend()).tooltip(tooltip).targets(_over_time(queries))
+    if not signed:
+        panel.min(0)
     return panel.no_value("No data. " + NOT_COMPACT) if NOT_COMPACT in description else panel
 
 

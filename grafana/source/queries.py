@@ -15,6 +15,7 @@ COLLECTIVE_TIME = (
     "Mean duration, waiting for peers included. The device clock has a sample of the ops. The host clock stands in "
     "where there is none, and is coarse on NCCL."
 )
+ALLOCATOR = "Allocated is in tensors, and reserved adds what torch has cached. A leak raises the low points."
 PHASE_COLORS = {"compute": "green", "input": "orange", "peers": "yellow", "checkpoint": "purple", "startup": "blue"}
 
 
@@ -61,6 +62,19 @@ def goodput(scope: str) -> str:
     return f"{productive} / (sum by ({EACH_JOB}) (train_goodput_seconds_total{{{scope}}}) > 0)"
 
 
+def finite(gauge: str, scope: str) -> str:
+    """Each rank's value unless it is NaN or infinite. Grafana draws neither, and one of them would spoil a mean."""
+    return f"max by (rank) ({gauge}{{{scope}}} > -Inf < Inf)"
+
+
+def checkpoint_age(scope: str) -> str:
+    return f"min by ({EACH_JOB}) (train_checkpoint_age_seconds{{{scope}}})"
+
+
+def time_left(scope: str, by: str = EACH_JOB) -> str:
+    return f"min by ({by}) (train_incident_remaining_seconds{{{scope}}})"
+
+
 def job_states(scope: str) -> list[State]:
     def incident(kind: str) -> str:
         return f'train_incident_seconds{{{scope},kind="{kind}"}}'
@@ -74,6 +88,8 @@ def job_states(scope: str) -> list[State]:
         State("Rank dead", "dark-red", incident("dead")),
         State("Stalled", "red", f"{incident('stall')} or {halted}"),
         State("Near timeout", "orange", incident("near_timeout")),
+        State("Diverged", "light-red", incident("diverged")),
+        State("Running out", "light-orange", incident("near_limit")),
         State("Slow", "yellow", incident("slow")),
         State("Ranks unseen", "purple", f"train_job:unseen_ranks:sum{{{scope}}} and on ({EACH_JOB}) {ranks('moving')}"),
         State("Running", "green", f"train_watcher_step_age_seconds{{{scope}}} or {running}"),
@@ -88,27 +104,49 @@ def rank_states(scope: str) -> list[State]:
         return f'train_rank_state{{{scope},state=~"{name}"}}'
 
     overdue = f"train_progress_age_seconds{{{scope}}} > train_stall_limit_seconds{{{scope}}}"
+    diverged = f'{state("starting|running")} and on ({EACH_JOB}) train_incident_seconds{{{JOB},kind="diverged"}}'
     return [
         State("Blamed", "red", f"train_culprit_info{{{scope}}}"),
         State("Ended", "gray", state("finished|cancelled")),
         State("Failed or gone", "dark-red", f"{state('failed')} or train_rank_up{{{scope}}} == 0"),
         State("Waiting for peers", "yellow", f"train_collective_waiting_seconds{{{scope}}} >= 5"),
         State("Overdue", "orange", overdue),
+        State("Job diverged", "light-orange", diverged),
         State("Starting or finishing", "blue", state("starting|finishing")),
         State("Running", "green", state("running")),
     ]
 
 
 def verdict(scope: str) -> str:
-    """Who is blamed and for how long, in the page's order: a culprit, else a silent node, else a bare cause."""
+    """Who is blamed and for how long, in the page's order: a culprit, else a silent node, else a bare cause.
+
+    Nodes can report different kinds of incident at once. Only the gravest is shown, as in the job's state.
+    """
     watcher, finding = f"{EACH_JOB}, instance", f"{EACH_JOB}, rank, host, kind, cause, where"
-    lasted = f"train_incident_seconds{{{scope}}}"
-    held = f"train_culprit_info{{{scope}}} * on ({watcher}) group_left () max by ({watcher}) ({lasted})"
-    remembered = f"time() - train_rank:blamed:timestamp{{{scope}}}"
+
+    def lasted(kinds: str) -> str:
+        return f'train_incident_seconds{{{scope},kind=~"{kinds}"}}'
+
+    def culprits(kinds: str) -> str:
+        blamed = f'train_culprit_info{{{scope},kind=~"{kinds}"}}'
+        return f"max by ({finding}) ({blamed} * on ({watcher}) group_left () max by ({watcher}) ({lasted(kinds)}))"
+
+    def bare(kinds: str, by: str = f"{EACH_JOB}, kind, cause") -> str:
+        return f"max by ({by}) ({lasted(kinds)})"
+
+    stopped = "dead|stall|near_timeout"
+    remembered = f"max by ({finding}) (time() - train_rank:blamed:timestamp{{{scope}}})"
     silent = f'label_replace(time() - train_watcher:silent:timestamp{{{scope}}}, "cause", "silent", "", "")'
-    return (
-        f"max by ({finding}) ({held})\n"
-        f"or on ({EACH_JOB}, rank) max by ({finding}) ({remembered})\n"
-        f'or on ({EACH_JOB}) max by ({finding}) (label_replace({silent}, "rank", "$1", "ranks", "(.*)"))\n'
-        f"or on ({EACH_JOB}) max by ({EACH_JOB}, kind, cause) ({lasted})"
-    )
+    silent = f'max by ({finding}) (label_replace({silent}, "rank", "$1", "ranks", "(.*)"))'
+    in_order = [
+        f"{culprits(stopped)}\nor on ({EACH_JOB}, rank) {remembered}",
+        f"({silent} unless on ({EACH_JOB}) {lasted('diverged|near_limit|slow')})",
+        bare(stopped),
+        culprits("diverged"),
+        bare("diverged"),
+        culprits("near_limit"),
+        f"topk by ({EACH_JOB}) (1, {bare('near_limit', finding)})",  # with a host, since a disk may be that node's own
+        culprits("slow"),
+        bare("slow"),
+    ]
+    return f"\nor on ({EACH_JOB}) ".join(in_order)

@@ -7,6 +7,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana.source.frame import frame, job_variable, label_variable, with_rows
 from grafana.source.panels import NOT_COMPACT, Column, first_state, graph, listing, stacked, timeline
 from grafana.source.queries import (
+    ALLOCATOR,
     COLLECTIVE_TIME,
     JOB,
     PHASE_COLORS,
@@ -143,9 +144,10 @@ def _gpu() -> list[Any]:
         _detail("Temperature", "Of the die.", "celsius", {"{{gpu}}": _gauge("train_gpu_temperature_celsius", "gpu")}),
         _detail(
             "GPU memory",
-            "In use by any process.",
+            f"In use by any process, and by this rank's allocator. {ALLOCATOR}",
             "bytes",
-            pair("train_gpu_memory_used_bytes", "train_gpu_memory_total_bytes"),
+            pair("train_gpu_memory_used_bytes", "train_gpu_memory_total_bytes")
+            | {"{{kind}}": _gauge("train_device_memory_bytes", "kind")},
         ),
     ]
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support import samples
 from tests.support.dashboards import NOT_COMPACT, PANELS, Viewer
 from tests.support.monitoring import prometheus
+from train_exporter.model.snapshot import Checkpoint
 from train_exporter.outputs.metrics.catalog import collect
 
 pytestmark = pytest.mark.xdist_group("large job")
@@ -26,7 +27,7 @@ def rank_at(number, seconds):
     noise = seconds / STEP + (number * seconds % 97) / 100
     phases = {name: spent + noise + stalled * (name == phase) for name, spent in rank.phase_seconds.items()}
     gpu = replace(rank.gpu, throttle_seconds={"hw_thermal": 1 + seconds / 2}) if number == HOT else rank.gpu
-    rank = replace(rank, phase_seconds=phases, gpu=gpu)
+    rank = replace(rank, phase_seconds=phases, gpu=gpu, loss=noise, checkpoints=(Checkpoint(1000, 100.0 + seconds),))
     if not stalled:
         return rank
     return (samples.blocked if number == CULPRIT else samples.waiting)(rank, stalled)
@@ -68,7 +69,7 @@ def test_no_panel_grows_with_the_job_and_compact_mode_fills_those_that_say_so(vi
     assert {title: len(series) for title, series in drawn.items() if len(series) > 16} == {}
 
     full_only = {title for title, panel in PANELS.items() if NOT_COMPACT in panel["description"]}
-    nothing_to_show = {"job/Alerts", "job/GPU faults", "rank/Blamed for"}
+    nothing_to_show = {"job/Alerts", "job/GPU faults", "job/Time left", "rank/Blamed for"}
     assert {title for title, series in drawn.items() if not series} == full_only | nothing_to_show
 
 

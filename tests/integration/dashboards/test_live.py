@@ -1,15 +1,18 @@
 """Every query that gloo can fill, on a real Prometheus, while a real job is stalled."""
 
 import math
+import re
 import time
 
-from tests.support.dashboards import Viewer
+from tests.support.dashboards import PANELS, Viewer
 from tests.support.monitoring import prometheus
 from tests.support.nvml_stub import HW_THERMAL, SW_POWER_CAP, NvmlStub
 from tests.support.waiting import wait_for
 
 JOB = """bob's "best" run"""
 SCRAPE_SECONDS = 1
+# This job has no cause to export these. test_at_risk.py fills their panels.
+AT_RISK = re.compile("train_(loss|grad_norm|steps_skipped|checkpoint_age|incident_remaining|device_memory)")
 TRAIN = """
     import train_exporter
 
@@ -84,7 +87,10 @@ def test_every_panel_has_data_and_the_job_dashboard_singles_out_the_blocked_rank
             """Rank 1 is blamed, and rank 2 has the throttled GPU."""
             first, second = view(rank="1").everything(), view(rank="2").everything()
             on_nccl_only = [query for query in first if query[0].endswith("/Own work on the GPU")]
-            return [query for query in first if not (first[query] or second[query] or query in on_nccl_only)]
+            elsewhere = [each for each in first if AT_RISK.search(PANELS[each[0]]["targets"][each[1]]["expr"])]
+            return [
+                query for query in first if not (first[query] or second[query] or query in on_nccl_only + elsewhere)
+            ]
 
         wait_for(lambda: not empty(), what=empty)
         values = [value for found in view().everything().values() for _, values in found for value in values]

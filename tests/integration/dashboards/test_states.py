@@ -40,6 +40,10 @@ KILLED = {
 }
 CHECKPOINTING = {"a": watcher(swap(waiting(A), replace(A[0], phase="checkpoint"))), "b": watcher(waiting(B))}
 STUCK = {"a": watcher(waiting(A + B), "stall", "collective_stuck")}
+DIVERGED = {"a": watcher(A, "diverged", "not_finite"), "b": watcher(B, "diverged", "not_finite", [5])}
+LEAKING = moving() | {"b": watcher(B, "near_limit", "memory", [6], lasted_seconds=3600.0)}
+FILLING = {"a": watcher(A, "near_limit", "disk"), "b": watcher(B, "near_limit", "disk")}
+SLOWER = {"a": watcher(A, "slow", "slowdown"), "b": watcher(B, "slow", "slowdown")}
 
 # What is served after the change and after the next scrape, the state, and the verdict's labels.
 SITUATIONS = {
@@ -47,6 +51,12 @@ SITUATIONS = {
     "starting": (both(starting, 100), None, "Starting or finishing", None),
     "waiting for a checkpoint on another node": (CHECKPOINTING, None, "Running", None),
     "slow": (moving() | {"b": watcher(B, "slow", "straggler", [6])}, None, "Slow", 'cause="straggler",rank="6"'),
+    "slower than before": (SLOWER, None, "Slow", 'cause="slowdown"'),
+    "diverged": (DIVERGED, None, "Diverged", 'cause="not_finite",rank="5"'),
+    "diverged while another node leaks": (LEAKING | {"a": DIVERGED["a"]}, None, "Diverged", 'cause="not_finite"'),
+    "diverged with a node unseen": ({"a": DIVERGED["a"]}, None, "Diverged", 'cause="not_finite"'),
+    "a leak": (LEAKING, None, "Running out", 'cause="memory",rank="6"'),
+    "a shared disk that fills": (FILLING, None, "Running out", 'cause="disk"'),
     "all in one collective": (STUCK, None, "Stalled", 'cause="collective_stuck"'),
     "a silent node": ({"a": watcher(waiting(A))}, None, "Stalled", 'cause="silent",rank="4-7"'),
     "a node that cannot be scraped": ({"a": watcher(A)}, None, "Ranks unseen", 'cause="silent",rank="4-7"'),
