@@ -16,32 +16,40 @@ START = """
         return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
 
     def step():
-        take(activations)
+        # In one piece they would leave a gap that the leak splits, and the job would die of fragmentation.
+        activations = [take(16) for _ in range(pieces)]
+        del activations
         train(0)
         time.sleep(0.05)
 """
 # The activations take half of the memory, so the low point gets only half-way to the limit.
 LEAK = f"""{START}
-    activations = 1024
-    for _ in paced(step, per_second=2.5):
-        kept.append(take(12))
+    pieces = 64
+    for _ in paced(step, per_second=2):
+        kept.append(take(16))
 """
 # It survives a request that is too large, and fills a cache.
 HEALTHY = f"""{START}
-    activations = 256
+    pieces = 16
     train(0)
     try:
         take(4096)
     except torch.cuda.OutOfMemoryError:
         pass
-    for number in paced(step, per_second=2.5):
-        if number < 35:
-            kept.append(take(12))
-        if number == 36:
+    for number in paced(step, per_second=2):
+        if number < 26:
+            kept.append(take(16))
+        if number == 27:
             before, peak = standin_count("synchronising"), torch.cuda.max_memory_allocated()
-        if number >= 50 and told("end"):
+        if number >= 44 and told("end"):
             break
     report("unchanged", [standin_count("synchronising") == before, torch.cuda.max_memory_allocated() >= peak])
+"""
+FRAGMENTS = f"""{START}
+    train(0)
+    take(1536)
+    kept.append(take(64))
+    take(1536)
 """
 
 
@@ -52,7 +60,7 @@ def text_of(incident):
 def test_a_leak_on_the_gpu_is_announced_with_a_third_of_the_time_left_and_a_plateau_is_not(launch):
     leaks, healthy = (launch(source, ranks=0, env={"STANDIN_SPIN": "0"}) for source in (LEAK, HEALTHY))
 
-    metrics = healthy.metrics_when(lambda m: (m.value("train_device_memory_bytes", kind="allocated") or 0) >= 420 << 20)
+    metrics = healthy.metrics_when(lambda m: (m.value("train_device_memory_bytes", kind="allocated") or 0) >= 416 << 20)
     allocated, reserved = (metrics.value("train_device_memory_bytes", kind=kind) for kind in ("allocated", "reserved"))
     assert allocated < 500 << 20
     assert reserved >= allocated + (256 << 20)
@@ -70,3 +78,9 @@ def test_a_leak_on_the_gpu_is_announced_with_a_third_of_the_time_left_and_a_plat
 
     assert (healthy.wait(), healthy.incidents()) == (0, [])
     assert healthy.report("unchanged") == [True, True]
+
+
+def test_a_request_that_fits_only_in_the_sum_of_the_gaps_is_put_down_to_fragmentation(launch):
+    text = text_of(launch(FRAGMENTS, ranks=0).incident())
+    assert "It asked for 1.5 GiB on its GPU" in text
+    assert "It was fragmentation" in text

@@ -61,8 +61,14 @@ def size(count: float) -> str:
     """A number of bytes, as in "800 MiB" or "2.5 GiB"."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20)):
         if count >= scale:
-            return f"{count / scale:.{int(count < 100 * scale and (unit != 'MiB' or count < 10 * scale))}f} {unit}"
+            return f"{count / scale:.{1 if count < 10 * scale or unit != 'MiB' else 0}f} {unit}"
     return f"{count / 1024:.0f} KiB"
+
+
+def step_time(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.1f} s" if 1 <= seconds < 100 else duration(seconds)
 
 
 def place(frame: Frame) -> str:

@@ -4,6 +4,8 @@ A cache that is filling looks like a leak until it stops, so the warning comes a
 by as much as is left. That leaves about half of a leak's time. It comes sooner only if the limit is minutes away.
 """
 
+from math import inf
+
 from train_exporter.model.usage import Growth, Usage
 
 SHORTEST_SECONDS = 12.0
@@ -12,6 +14,7 @@ _SOON_AFTER_SECONDS = 45.0  # of growth
 _LAG_SECONDS = 5.0  # between a reading and the incident that follows from it
 _FARTHEST_SECONDS = 7 * 86400.0
 _LEAST_SHARE = 0.002  # of the limit; less than this is noise, however full things are
+_GAP_SECONDS = 30.0  # a warning stands through a few readings that show no growth, as on a swing
 _LEEWAY = 1.5  # a warning that stands is not withdrawn until the limit is this much further away
 
 
@@ -22,7 +25,7 @@ def least_growth(used_bytes: float, limit_bytes: float) -> float:
 
 class Forecast:
     def __init__(self) -> None:
-        self._near_since: float | None = None
+        self._near_since = self._near_at = -inf
 
     def of(
         self,
@@ -35,13 +38,11 @@ class Forecast:
     ) -> Usage:
         """`due_seconds` is the time until a request that is known not to fit, which is near whatever the growth."""
         remaining, near = due_seconds, due_seconds is not None
+        stands = now - self._near_at < _GAP_SECONDS
         if growth is not None and not near:
             remaining = max(limit_bytes - growth.peak_bytes, 0) / growth.bytes_per_second
             horizon = max(growth.seconds + _LAG_SECONDS, soon_seconds * (growth.seconds >= _SOON_AFTER_SECONDS))
-            near = remaining <= min(horizon, _FARTHEST_SECONDS) * (1.0 if self._near_since is None else _LEEWAY)
-        if not near:
-            self._near_since = None
-        elif self._near_since is None:
-            self._near_since = now
-        near_seconds = None if self._near_since is None else now - self._near_since
-        return Usage(used_bytes, limit_bytes, None, growth, remaining, near_seconds)
+            near = remaining <= min(horizon, _FARTHEST_SECONDS) * (_LEEWAY if stands else 1.0)
+        if near:
+            self._near_since, self._near_at = self._near_since if stands else now, now
+        return Usage(used_bytes, limit_bytes, None, growth, remaining, now - self._near_since if near else None)

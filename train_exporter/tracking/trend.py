@@ -12,7 +12,7 @@ from typing import NamedTuple
 from train_exporter.model.usage import Growth
 
 _PARTS = 4  # so start-up, a jump or the first three checkpoints of a rotation are not steady
-_SLOWEST_PART, _FASTEST_START = 0.4, 2.0  # as multiples of the parts' median rate
+_LEAST_RISE, _MOST_RISE = 0.45, 2.5  # of one part, as multiples of the parts' median
 _POINTS_PER_AGE = 12  # after thinning, points are about this fraction of their age apart
 _SHORTEST_SECONDS = 4.0
 _MOST_KEPT = 0.75  # of a growth that counts as given back
@@ -92,19 +92,18 @@ class Trend:
         start, end = floor[first], floor[-1]
         inner = (bisect_left(floor, (start.at + (end.at - start.at) * part / _PARTS,)) for part in range(1, _PARTS))
         cuts = [first, *inner, len(floor) - 1]
-        if len(set(cuts)) <= _PARTS:
+        rises = [floor[later].low - floor[earlier].low for earlier, later in pairwise(cuts)]
+        usual = _median(rises)
+        if min(rises) <= _LEAST_RISE * usual or max(rises) > _MOST_RISE * usual:
             return None
+        # A part holds a whole number of a staircase's steps, but the points at the cuts lie on its line.
         rates = [_rate(floor[earlier], floor[later]) for earlier, later in pairwise(cuts)]
-        # The last reading may be on a swing or just after a step, so the last part may be as fast as it likes.
-        median = sum(sorted(rates)[1:3]) / 2
-        if min(rates) < _SLOWEST_PART * median or rates[0] > _FASTEST_START * median:
-            return None
-        rate = min(median, _rate(floor[cuts[2]], end))  # a cache fills more and more slowly
+        rate = min(_median(rates), _rate(floor[cuts[2]], end))  # a cache fills more and more slowly
         # A swing counts if it came in both of the last two parts.
         swing = min(max(point.swing for point in floor[a + 1 : b + 1]) for a, b in pairwise(cuts[2:]))
         low = min(end.low, floor[cuts[3]].low + rate * (end.at - floor[cuts[3]].at))
         # Flat time at either end is left out, or a plateau would lengthen the growth before it.
-        seconds = min(end.at - start.at, (end.low - start.low) / median)
+        seconds = min(end.at - start.at, (end.low - start.low) / sorted(rates)[-2])
         return Growth(seconds, rate, int(max(end.low, low + swing)))
 
     def _note_fall(self, now: float, size: float) -> None:
@@ -132,3 +131,7 @@ class Trend:
 
 def _rate(earlier: _Point, later: _Point) -> float:
     return (later.low - earlier.low) / (later.at - earlier.at)
+
+
+def _median(of_parts: list[float]) -> float:
+    return sum(sorted(of_parts)[_PARTS // 2 - 1 : _PARTS // 2 + 1]) / 2

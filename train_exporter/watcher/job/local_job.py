@@ -182,9 +182,7 @@ class LocalJob:
         for member, rank in zip(self.roster.ranks.values(), snapshot.of_attached().ranks, strict=True):
             if rank.live:
                 self._memory.note_gpu(member, rank.gpu)
-                member.history.add(
-                    now, rank, self._node, member.board.slow_batches, member.board.untimed_steps, usual_limit
-                )
+                member.remember(rank, self._node, usual_limit, now)
                 for backend in {group.backend for group in rank.groups if not group.readable}:
                     self._report_unreadable(backend, rank.torch_version)
 
@@ -234,6 +232,7 @@ class LocalJob:
             gpu=member.judge_gpu(gpu, rank.steps),
             memory=self._memory.of_rank(member),
             recent_intervals=member.history.recent_intervals,
+            slowdown=member.pace.slowdown(now),
             timed_ratio=member.history.timed_ratio,
             usual_compute_seconds=member.history.usual_compute_seconds,
         )
