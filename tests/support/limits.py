@@ -12,12 +12,13 @@ _numbers = count()
 
 @contextmanager
 def memory_cgroup():
-    """Yields the variables with which `limit_memory` in programs/limits_kit.py finds it. End the job inside the block."""
+    """Yields the variable by which programs/limits_kit.py finds it. The job must end inside the block."""
     paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     v1 = "memory" in paths
     top = Path("/sys/fs/cgroup/memory" if v1 else "/sys/fs/cgroup")
     own = top / paths["memory" if v1 else ""].lstrip("/")
     own = own if own.is_dir() else top  # a container may be shown only its own part of the tree
+    own = Path(os.environ.get("TEST_CGROUP", own))
     folder = own / f"train-exporter-test-{os.getpid()}-{next(_numbers)}"
     if not v1:
         _delegate_memory(own)
@@ -34,7 +35,9 @@ def _delegate_memory(own):
         try:
             (own / "cgroup.subtree_control").write_text("+memory")
         except OSError as error:
-            raise AssertionError(f"{own} cannot pass down its memory controller; see docs/running-out.md") from error
+            raise AssertionError(
+                f"{own} cannot pass down its memory controller; name one that can in TEST_CGROUP"
+            ) from error
 
 
 def _remove(folder):

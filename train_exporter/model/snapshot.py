@@ -420,8 +420,6 @@ class Node:
     shm_free_bytes: int | None = None
     shm_total_bytes: int | None = None
     oom_kills: int | None = None
-    memory: Usage | None = None  # the same memory over time; the page cache counts as free
-    disks: tuple[Disk, ...] = ()  # the one that was saved to last comes last
     quota_cores: float | None = None
     quota_throttled_seconds: float | None = None
     collector_up: Mapping[str, bool] = field(default_factory=dict)  # the watcher's own parts
@@ -429,6 +427,8 @@ class Node:
     goodput_seconds: Mapping[str, float] = field(default_factory=dict)  # by category, across restarts
     otlp_dropped: Mapping[str, int] = field(default_factory=dict)  # spans and points, by signal
     link_faults: tuple[str, ...] | None = None  # of InfiniBand and RoCE ports, read when a rank is stuck
+    memory: Usage | None = None  # the figures above, followed over time; the page cache counts as free
+    disks: tuple[Disk, ...] = ()  # the one that was saved to last comes last
 
 
 @dataclass(frozen=True, slots=True)

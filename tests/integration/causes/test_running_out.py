@@ -46,7 +46,7 @@ ONE_REQUEST = f"""{START}
             torch.ones(600 * MIB // 4)
 """
 WORKER_LEAKS = f"""{START}
-    limit_memory(300 * MIB)
+    limit_memory(250 * MIB)
     for batch in DataLoader(Samples(read=lambda _: kept.append(torch.ones(MIB // 4))), num_workers=1):
         step(batch)
 """
