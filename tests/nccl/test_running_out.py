@@ -7,10 +7,11 @@ from tests.support.limits import share_left
 pytestmark = pytest.mark.nccl
 
 START = """
-    from gpu_kit import *
+    from gpu_kit import standin_count
     from limits_kit import *
     torch.cuda.set_per_process_memory_fraction(2048 * MIB / torch.cuda.get_device_properties(0).total_memory)
-    train, kept = gpu_trainer(torch.nn.Linear(8, 1).cuda()), []
+    model, kept = torch.nn.Linear(8, 1).cuda(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def take(mebibytes):
         return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
@@ -18,20 +19,24 @@ START = """
     def step():
         # In one piece they would leave a gap that the leak splits, and the job would die of fragmentation.
         activations = [take(16) for _ in range(pieces)]
+        model(torch.ones(4, 8, device="cuda")).sum().backward()
         del activations
-        train(0)
+        optimizer.step()
         time.sleep(0.05)
 """
-# The activations take half of the memory, so the low point gets only half-way to the limit.
+# The activations take half of the memory, so the low point gets only half-way to the limit. The allocator's peak
+# is from start-up, and does not show that.
 LEAK = f"""{START}
     pieces = 64
+    take(2000)
+    torch.cuda.empty_cache()
     for _ in paced(step, per_second=2):
         kept.append(take(16))
 """
 # It survives a request that is too large, and fills a cache.
 HEALTHY = f"""{START}
     pieces = 16
-    train(0)
+    step()
     try:
         take(4096)
     except torch.cuda.OutOfMemoryError:
@@ -46,7 +51,8 @@ HEALTHY = f"""{START}
     report("unchanged", [standin_count("synchronising") == before, torch.cuda.max_memory_allocated() >= peak])
 """
 FRAGMENTS = f"""{START}
-    train(0)
+    pieces = 0
+    step()
     take(1536)
     kept.append(take(64))
     take(1536)

@@ -84,7 +84,7 @@ DEVICE_HISTOGRAMS = _take(len(OPS) * HISTOGRAM_SLOTS)
 # The training stream's time in the steps that were timed: in all, in its own work, and in waits for peers.
 DEVICE_TIMED_SECONDS, DEVICE_COMPUTE_SECONDS, DEVICE_WAIT_SECONDS = _take(), _take(), _take()
 DEVICE_TIMED_STEPS = _take()
-# torch's GPU allocator: when it was read, or 0, then its allocated, peak and reserved bytes, and the most it may take.
+# torch's GPU allocator: when it was read, or 0; its bytes then; the most seen since the reading before; its limit.
 DEVICE_MEMORY_AT, DEVICE_ALLOCATED_BYTES, DEVICE_PEAK_BYTES = _take(), _take(), _take()
 DEVICE_RESERVED_BYTES, DEVICE_LIMIT_BYTES = _take(), _take()
 LAST_MARK = _take()  # see marks.py; 0 while there is none

@@ -51,7 +51,7 @@ class _RankMemory:
         self.own, self.workers, self.device = _Host(), _Host(), _Host()
         self._forked_with: dict[int, int] = {}  # by worker
         self._forecast = Forecast()
-        self._device_at = self._device_peak = 0.0
+        self._device_at = 0.0
 
     def read(self, member: Member, least_bytes: float, thorough: bool, now: float) -> bool:
         """False if the process is dying."""
@@ -78,10 +78,8 @@ class _RankMemory:
             return None, None
         if at == self._device_at:
             return self.memory.device, self.memory.device_reserved_bytes
-        # A peak that has not moved may be from long ago, and says nothing of the present swing.
-        self.device.trend.add(at, allocated, peak if self._device_at and peak != self._device_peak else 0.0)
-        self._device_at, self._device_peak = at, peak
-        gpu = self.gpu
+        self.device.trend.add(at, allocated, peak)
+        self._device_at, gpu = at, self.gpu
         if gpu and gpu.memory_total_bytes and gpu.memory_used_bytes and gpu.sample_age_seconds < _GPU_FRESH_SECONDS:
             limit = min(limit, reserved + max(gpu.memory_total_bytes - gpu.memory_used_bytes, 0))
         growth = self.device.trend.growth(least_growth(allocated, limit), SHORTEST_SECONDS)

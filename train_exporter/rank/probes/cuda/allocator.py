@@ -1,7 +1,8 @@
 """Publishes the totals of torch's GPU allocator, about once a second. A reading takes some 20 µs and no device time.
 
 It runs on the training thread at the end of a step, when the activations are gone. Another thread could wait for the
-allocator's lock while it holds the GIL. The peak is the job's to reset, so it is only read.
+allocator's lock while it holds the GIL. The allocator's peak is the job's to reset, and may date from start-up, so
+the next backward pass is also read as it begins, when the activations are there.
 """
 
 from math import inf
@@ -22,12 +23,24 @@ class _Allocator:
     def __init__(self, context: Context, recorder: Recorder) -> None:
         self._context, self._recorder = context, recorder
         self._due_at = self._limit_due_at = 0.0
+        self._peak: int | None = None
+        self._with_activations: int | None = 0  # None while that reading is due
 
     def step_ended(self, now: float) -> None:
         if now >= self._due_at:
             self._due_at = now + _PERIOD_SECONDS
             if clock := self._recorder.part(DeviceClock):  # it knows the GPU, and keeps us out of graph captures
                 clock.on_stream(self._read, clock.index, now)
+
+    def backward_began(self) -> None:
+        if self._with_activations is None:
+            self._with_activations = 0
+            if clock := self._recorder.part(DeviceClock):
+                clock.on_stream(self._read_activations, clock.index)
+
+    def _read_activations(self, stream: int, index: int) -> None:
+        stats = self._context.torch.cuda.memory_stats_as_nested_dict(index)
+        self._with_activations = stats["allocated_bytes"]["all"]["current"]
 
     def phase_ended(self, phase: int, now: float) -> None:
         if now >= self._due_at and phase == INPUT and now - self._recorder.step_began > _WITHOUT_STEPS_SECONDS:
@@ -42,7 +55,9 @@ class _Allocator:
                 slots[layout.DEVICE_LIMIT_BYTES] = _limit_bytes(cuda, index)
             allocated = stats["allocated_bytes"]["all"]
             slots[layout.DEVICE_ALLOCATED_BYTES] = allocated["current"]
-            slots[layout.DEVICE_PEAK_BYTES] = allocated["peak"]
+            is_new_peak = self._peak not in (None, allocated["peak"])
+            slots[layout.DEVICE_PEAK_BYTES] = allocated["peak"] if is_new_peak else self._with_activations or 0
+            self._peak, self._with_activations = allocated["peak"], None
             slots[layout.DEVICE_RESERVED_BYTES] = stats["reserved_bytes"]["all"]["current"]
             slots[layout.DEVICE_MEMORY_AT] = now
         except Exception as error:
@@ -62,4 +77,5 @@ def follow_allocator(context: Context, recorder: Recorder) -> None:
     if recorder.part(DeviceClock) and _Allocator not in recorder.parts:
         recorder.parts[_Allocator] = allocator = _Allocator(context, recorder)
         recorder.on_step_ended.append(allocator.step_ended)
+        recorder.on_backward_began.append(allocator.backward_began)
         recorder.on_phase_ended.append(allocator.phase_ended)
