@@ -15,7 +15,7 @@ VERDICT, PAGE, EVIDENCE, REPORT_END, HEALTHY_RUN = re.findall(r"```text\n(.*?)``
 # What differs between runs, or between versions of Python and torch. The example's own line numbers must match.
 VARYING = (
     r"\d+ (s|min)\b|\d+%|pid \d+|127\.0\.0\.1:\d+|\d{4}-\d\d-\d\d [\d:]+|Evidence: .*|The rest: .*"
-    r"|\((?![^)]*hanging_job)\S+\.py:\d+\)|\d+ library frames"
+    r"|\((?![^)]*hanging_job)\S+\.py:\d+\)|\d+ library frames|\d+ steps \(.*\)"
 )
 
 

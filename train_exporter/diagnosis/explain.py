@@ -120,7 +120,7 @@ def _advice(snapshot: Snapshot, finding: Finding, culprit: Culprit, where: Frame
         return "Pass a longer timeout= where that group is made (new_group does not inherit one), or share the work."
     if culprit.rank.suspended:
         return "Find what stopped it (a debugger, job control), and resume it with `kill -CONT`."
-    return NO_LINE if where is None and "that line" in entry.advice else entry.advice
+    return NO_LINE if where is None and entry.advice_needs_line else entry.advice
 
 
 def _page_after(

@@ -9,10 +9,11 @@ from statistics import median
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.where import busiest_lines, user_frame
 from train_exporter.model.snapshot import Pace, Rank, Slowdown, Snapshot
+from train_exporter.model.vocabulary import names_an_evaluation
 from train_exporter.model.wording import capitalised, duration, name_ranks, place, step_time
 
 _NOTABLE_SHARE = 0.15  # of the extra time
-_LOWER_CLOCK_RATIO = 0.85
+_LOWER_CLOCK_RATIO, _UNCHANGED_RATIO = 0.85, 1.25
 _WAITING, _GARBAGE, _OWN_WORK = "waiting for peers", "garbage collection", "the step's own work"
 _PHASE_WORDS = {"input": "waiting for batches", "compile": "compiling", "checkpoint": "checkpoints"}
 _ADVICE = {
@@ -47,6 +48,8 @@ def slowdown(snapshot: Snapshot) -> Finding | None:
     working = [(rank, each) for rank, each in slowed if not _only_waits(each)]
     if not slowed or (working and len(working) * 2 <= len(slowed)):
         return None  # most ranks wait for a few, so the ranks are not alike
+    if any(_evaluates_more_often(*pair) for pair in slowed):
+        return None
     rank, each = (working or slowed)[0]
     everyone = "every rank" if snapshot.complete else f"every rank on {rank.host}"
     if snapshot.world_size == 1:
@@ -68,6 +71,15 @@ def slowdown(snapshot: Snapshot) -> Finding | None:
         conclusive=bool(working) or snapshot.complete,
         cost_ratio=1 - 1 / each.ratio,
         advice=_LOW_CLOCKS if clocks else _ADVICE.get(next(iter(growth), ""), ""),
+    )
+
+
+def _evaluates_more_often(rank: Rank, each: Slowdown) -> bool:
+    """Most steps are as fast as ever, and the profile finds the extra time in a function that is named for that."""
+    spots = rank.process.profile if rank.process else ()
+    share = sum(spot.share for spot in spots if any(names_an_evaluation(frame.function) for frame in spot.frames))
+    return (
+        each.recent.median_seconds < _UNCHANGED_RATIO * each.usual.median_seconds and share > (1 - 1 / each.ratio) / 2
     )
 
 

@@ -54,6 +54,7 @@ class CauseEntry(NamedTuple):
     gravity: int = 0  # where the culprits of one stall have different causes, the verdict names the gravest
     may_be_work: bool = False  # a working culprit may only be slow, so it gets longer before a page, and no abort
     special_advice: Callable[[Culprit], str] = lambda _: ""  # comes before all other advice, unless it is empty
+    advice_needs_line: bool = False  # the advice speaks of the culprit's line of code, which may be unknown
 
 
 WITHIN_ONE_HOST = "Check that host's GPUs and the links between them (dmesg, nvidia-smi nvlink -s), and its /dev/shm."
@@ -180,6 +181,7 @@ CAUSES: dict[Cause, CauseEntry] = {
         gravity=30,
         may_be_work=True,
         special_advice=_dataloader_advice,
+        advice_needs_line=True,
     ),
     "checkpoint": CauseEntry(
         "Check that the checkpoint's storage is reachable and has room.",
@@ -188,7 +190,11 @@ CAUSES: dict[Cause, CauseEntry] = {
         may_be_work=True,
     ),
     "user_code": CauseEntry(
-        "Look at what that line waits for, and give the wait a timeout.", _user_code_claim, gravity=10, may_be_work=True
+        "Look at what that line waits for, and give the wait a timeout.",
+        _user_code_claim,
+        gravity=10,
+        may_be_work=True,
+        advice_needs_line=True,
     ),
     "collective_mismatch": CauseEntry(
         "Make all ranks call the same ops in the same order: look for rank-only branches and uneven batch counts."

@@ -272,6 +272,7 @@ class Pace:
 
     seconds: float
     steady_seconds: float = 0.0  # the same without the odd long step, which may be a checkpoint or an evaluation
+    median_seconds: float = 0.0
     passes: float = 0.0  # backward passes
     samples: float = 0.0  # 0 if unknown, like the tokens
     tokens: float = 0.0

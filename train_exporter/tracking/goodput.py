@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from train_exporter.diagnosis.device_lag import straggling_share
 from train_exporter.diagnosis.slowdown import usual_productive_share
+from train_exporter.model.causes import STILL_STEPPING
 from train_exporter.model.snapshot import DeviceTime, Rank, Snapshot
 from train_exporter.model.verdict import Verdict
 from train_exporter.model.vocabulary import BUCKET_BOUNDS, PHASES, names_an_evaluation
@@ -183,7 +184,7 @@ def _less_sickness(split: dict[str, float], snapshot: Snapshot, verdict: Verdict
     if verdict.kind == "diverged":
         return split | {"productive": 0.0, "diverged": split["productive"]}
     # What input, compiling or stragglers have added is in those categories already.
-    share = usual_productive_share(snapshot)
+    share = usual_productive_share(snapshot) if verdict.kind in STILL_STEPPING else None
     lost = 0.0 if share is None else max(split["productive"] - share * sum(split.values()), 0.0)
     return split | {"productive": split["productive"] - lost, "slowdown": lost}
 

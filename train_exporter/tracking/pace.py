@@ -6,7 +6,7 @@ luckiest. A slowdown is several slow stretches in a row, so no single pause make
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean, median, median_low
 
 from train_exporter.model.events import StepEnd
@@ -22,13 +22,16 @@ _NOISE_DEVIATIONS = 3
 _BUSY_SHARE = 0.03  # the machine has become busy if a rank spends this much more of its time queueing for a core
 _CORE_SPEED_SPREAD = 0.5  # the same work takes this much longer on a core whose sibling and caches are in use
 
+Step = tuple[StepEnd, StepEnd]  # the end of the step before, and its own
+
 
 class PaceTracker:
     def __init__(self) -> None:
         self._stage = 0.0
         self._began: tuple[float, Rank, float] | None = None  # the stretch's start: time, rank, and workers' queueing
         self._last: StepEnd | None = None
-        self._steps: list[tuple[StepEnd, StepEnd]] = []
+        self._steps: list[Step] = []
+        self._steps_before: list[Step] = []  # those of the last stretch
         self._past = _Past()
         self._slow: Slowdown | None = None  # it is shown only once it has lasted
         self._slow_since, self._slow_stretches, self._lasting = 0.0, 0, False
@@ -52,24 +55,25 @@ class PaceTracker:
         pairs = pairwise([self._last, *ends] if self._last else ends)
         self._last = ends[-1]
         if self._began is None:
-            self._began, self._steps = (now, rank, worker_queue_seconds), []
+            self._began, self._steps, self._steps_before = (now, rank, worker_queue_seconds), [], []
             return
         self._steps += (pair for pair in pairs if pair[1].step == pair[0].step + 1 and pair[1].at > pair[0].at)
         del self._steps[:-_MOST_STEPS]
         began_at, before, queued_before = self._began
         if now - began_at >= _STRETCH_LIMITS * limit and len(self._steps) >= _LEAST_STEPS:
             pace = _pace_of(self._steps, before, rank, now - began_at, worker_queue_seconds - queued_before)
-            self._began, self._steps = (now, rank, worker_queue_seconds), []
-            self._judge(pace, before.steps, began_at, now - _SLOW_LIMITS * limit, on_gpu=rank.device is not None)
+            self._judge(pace, now - _SLOW_LIMITS * limit, on_gpu=rank.device is not None)
+            self._began, self._steps, self._steps_before = (now, rank, worker_queue_seconds), [], self._steps
 
-    def _judge(self, pace: Pace, step: int, began_at: float, lasting_before: float, on_gpu: bool) -> None:
+    def _judge(self, pace: Pace, lasting_before: float, on_gpu: bool) -> None:
         usual = self._past.usual
         if usual is None or _least_ratio(usual, pace, on_gpu) < SLOWDOWN_RATIO + self._past.noise_ratio:
             self._slow = None
             self._past.add(pace)
             return
         if self._slow is None:
-            self._slow, self._slow_since = Slowdown(usual, pace, since_step=step), began_at
+            onset = _onset([*self._steps_before, *self._steps], (1 + SLOWDOWN_RATIO) / 2 * usual.seconds)
+            self._slow, self._slow_since = Slowdown(usual, pace, since_step=int(onset.step)), onset.at
             self._slow_stretches, self._lasting = 0, False
         self._slow = replace(self._slow, recent=pace, ratio=pace.seconds / usual.seconds / _more_work(usual, pace))
         self._slow_stretches += 1
@@ -96,6 +100,12 @@ class _Past:
             self.usual = sorted(self._kept, key=_cost)[max(len(self._kept) // 4, _LEAST_STRETCHES - 1)]
             jumps = (abs(later - earlier) for earlier, later in pairwise(map(_cost, self._kept)))
             self.noise_ratio = _NOISE_DEVIATIONS * median_low(jumps) / _cost(self.usual)
+
+
+def _onset(steps: Sequence[Step], dividing_seconds: float) -> StepEnd:
+    """The end of the last fast step: the point that best divides the steps into shorter ones and longer ones."""
+    ahead = list(accumulate((dividing_seconds - (end.at - start.at) for start, end in steps[:-1]), initial=0.0))
+    return steps[ahead.index(max(ahead))][0]
 
 
 def _cost(pace: Pace) -> float:
@@ -129,9 +139,7 @@ def _lost_to_a_busy_machine(usual: Pace, pace: Pace) -> float:
     return queued + max(min(longer_input, pace.worker_run_queue_seconds - usual.worker_run_queue_seconds), 0.0)
 
 
-def _pace_of(
-    steps: Sequence[tuple[StepEnd, StepEnd]], before: Rank, rank: Rank, wall_seconds: float, worker_queue_seconds: float
-) -> Pace:
+def _pace_of(steps: Sequence[Step], before: Rank, rank: Rank, wall_seconds: float, worker_queue_seconds: float) -> Pace:
     """The steps' own records give their times and work. The rank's totals say how that time divides."""
     most_batches = 1.5 * median(end.batches - start.batches for start, end in steps) + 1
     training = [(start, end) for start, end in steps if end.batches - start.batches <= most_batches]
@@ -153,6 +161,7 @@ def _pace_of(
     return Pace(
         seconds,
         max(seconds - max(excess - overhead, aside), 0.0),
+        median(durations),
         fmean(end.passes - start.passes for start, end in training),
         max(fmean(end.samples - start.samples for start, end in training), 0.0),
         max(fmean(end.tokens - start.tokens for start, end in training), 0.0),

@@ -31,7 +31,7 @@ def test_it_blames_nobody_and_says_how_much_since_when_and_where():
     verdict = diagnose(snapshot)
     assert verdict.gist == ("slow", "slowdown", (), True)
     assert verdict.cost_ratio == pytest.approx(0.75)
-    assert verdict.headline.startswith("Steps are 4.0 times as slow as they were: every rank has been slower for 88")
+    assert verdict.headline.startswith("Steps are 4.0 times as slow as they were: every rank has been slower for 90")
     assert verdict.details[:3] == (
         "A step takes 2.0 s, and used to take 500 ms; the size of its batch is unknown.",
         "What grew: the step's own work, from 500 ms to 2.0 s.",
@@ -76,6 +76,16 @@ def test_a_lower_clock_is_named_unless_the_gpu_is_only_idle(reasons, told):
     assert ("The clock of rank 0's GPU has fallen from 2000 to 1000 MHz: hw_thermal." in details) == told
 
 
+@pytest.mark.parametrize(
+    ("function", "steps", "is_slow"),
+    [("run_validation", (0.5, 0.5, 0.5, 4), False), ("upload", (0.5, 0.5, 0.5, 4), True), ("run_eval", (2,), True)],
+)
+def test_frequent_long_steps_are_a_slowdown_unless_the_profile_shows_an_evaluation(function, steps, is_slow):
+    rank = PacedRank().train(120, 0.5).train(120, *steps).rank
+    profile = (Hotspot((HOOK, Frame(function, "train.py", 30)), 0.7),)
+    assert verdict_on(replace(rank, process=replace(rank.process, profile=profile))).is_incident == is_slow
+
+
 def test_ranks_that_are_not_alike_are_no_slowdown():
     assert not verdict_on(slowed(0, compute=2.0), slowed(1)).is_incident
     assert not verdict_on(slowed(0, compute=2.0), slowed(1, peers=1.5)).is_incident
@@ -91,8 +101,8 @@ def test_a_node_that_only_waits_longer_may_be_waiting_for_a_straggler_elsewhere(
 @pytest.mark.parametrize(
     ("step", "verdict", "expected"),
     [
-        ({"compute": 2.0}, Verdict(), {"productive": 5, "slowdown": 15}),
-        ({"compute": 0.5, "input": 1.5}, Verdict(), {"productive": 5, "input": 15}),
+        ({"compute": 2.0}, Verdict("slow", "slowdown"), {"productive": 5, "slowdown": 15}),
+        ({"compute": 0.5, "input": 1.5}, Verdict("slow", "slowdown"), {"productive": 5, "input": 15}),
         ({"compute": 0.5}, Verdict("diverged", "not_finite"), {"diverged": 5}),
     ],
 )

@@ -18,8 +18,8 @@ def test_it_says_by_how_much_and_since_when_once_it_has_lasted_three_stall_limit
     assert not rank.slowdowns
     found = rank.train(30, 2.0).rank.slowdown
     assert (found.ratio, found.usual.seconds, found.recent.seconds) == pytest.approx((4, 0.5, 2))
-    assert found.since_step == pytest.approx(600, abs=16)
-    assert found.age_seconds == pytest.approx(66, abs=8)
+    assert found.since_step == 600
+    assert found.age_seconds == 66
 
 
 def test_a_slowdown_never_becomes_the_usual_pace_and_ends_when_the_steps_are_fast_again():
