@@ -11,10 +11,9 @@ from tests.support import samples
 from tests.support.doc_tables import with_fresh_tables
 from train_exporter.model.board_values import BoardValues
 from train_exporter.model.snapshot import Failure
-from train_exporter.model.usage import Memory, Usage
 from train_exporter.outputs.metrics.catalog import COMPACT_ABOVE_RANKS, LONGEST_LABEL, SECTIONS
 from train_exporter.outputs.metrics.exposition import render
-from train_exporter.tracking.goodput import CATEGORIES
+from train_exporter.tracking.goodput import CATEGORIES, SICK_CATEGORIES
 
 ROOT = Path(__file__).parents[2]
 DEVICE_WORK = "rate(train_device_compute_seconds_total[5m]) / rate(train_device_timed_seconds_total[5m])"
@@ -59,12 +58,15 @@ def everything():
     victim, culprit = snapshot.ranks
     victim = replace(victim, **{value.name: 1 for value in fields(BoardValues) if getattr(victim, value.name) is None})
     broken = samples.gpu(1, xids={"79": 1}, ecc_errors={"uncorrected": 2}, remapped_rows={"pending": 1}, fault="Xid 79")
-    victim = replace(victim, memory=Memory(device=Usage(40 * samples.GIB), device_reserved_bytes=58 * samples.GIB))
     failure = Failure("ValueError", frames=(samples.READ_SAMPLE,))
     ranks = (victim, replace(culprit, gpu=broken, probe_errors={"compile": 1}, failure=failure))
     node = samples.node(collector_up={"boards": True, "stacks": False}, collector_errors={"stacks": 3})
-    node = replace(node, goodput_seconds=dict.fromkeys(CATEGORIES, 10.0), otlp_dropped={"traces": 512})
-    return replace(snapshot, ranks=ranks, nodes=(node,)), replace(verdict, cost_ratio=1.0, raised_by=(1,))
+    node = replace(
+        node, goodput_seconds=dict.fromkeys(CATEGORIES + SICK_CATEGORIES, 10.0), otlp_dropped={"traces": 512}
+    )
+    return replace(snapshot, ranks=ranks, nodes=(node,)), replace(
+        verdict, cost_ratio=1.0, remaining_seconds=600.0, raised_by=(1,)
+    )
 
 
 def golden_scrape():

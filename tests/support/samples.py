@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from train_exporter.model.snapshot import (
+    Checkpoint,
     DeviceTime,
     Exit,
     Frame,
@@ -16,6 +17,7 @@ from train_exporter.model.snapshot import (
     Rank,
     Snapshot,
 )
+from train_exporter.model.usage import Memory, Usage
 from train_exporter.model.verdict import Suspect, Verdict, Waiters
 from train_exporter.model.vocabulary import BUCKET_BOUNDS
 from train_exporter.model.wording import name_ranks, place
@@ -91,6 +93,11 @@ def rank(number=0, host="gpu-7", world_size=8, steps=1200, **changes):
         workers=tuple(Process(pid + n, "sleeping", steps / 8, memory_bytes=GIB, cores=cores) for n in range(1, 5)),
         loader_cpu_seconds=steps / 2,
         gpu=gpu(number),
+        loss=2.5,
+        grad_norm=0.75,
+        steps_skipped=3,
+        checkpoints=(Checkpoint(steps * 5 // 6, 100.0),),
+        memory=Memory(device=Usage(40 * GIB, 79 * GIB), device_reserved_bytes=58 * GIB),
     )
     return replace(healthy, **changes)
 

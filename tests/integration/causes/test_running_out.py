@@ -1,12 +1,18 @@
-"""Real leaks under a real memory limit, and a real file system that fills up. The jobs of a test run side by side."""
+"""Real leaks, and a real file system that fills up. The jobs of a test run side by side.
 
+The tests with a memory limit need a cgroup that they may divide, which a container seldom has. `pytest -m slow` runs them.
+"""
+
+import os
 import re
+import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 
 from tests.support.limits import memory_cgroup, share_left, small_disk
+from train_exporter.sources.process.node import NodeReader
 
 START = """
     from limits_kit import *
@@ -22,7 +28,19 @@ FILLS_DISK = f"""{START}
     for number in paced(step, per_second=0.5):
         torch.save(torch.ones(MIB // 4), f"disk/{{number}}.pt")
 """
-# It fills a cache, reads and maps more files than fit in its memory, and keeps its last three checkpoints.
+ROTATES = f"""{START}
+    for number in paced(step, per_second=0.5):
+        torch.save(torch.ones(MIB // 4), f"disk/{{number}}.pt")
+        Path(f"disk/{{number - 3}}.pt").unlink(missing_ok=True)
+        if number == 15:
+            break
+"""
+# At this rate the machine's memory would last for 10 minutes. The test ends the job after a tenth of that.
+LEAK_WITHOUT_LIMIT = f"""{START}
+    for _ in paced(step, per_second=10):
+        kept.append(torch.ones(int(sys.argv[1]) // 6000 // 4))
+"""
+# It fills a cache, and reads and maps more files than fit in its memory.
 LOOK_ALIKES = f"""{START}
     import mmap
     limit_memory(400 * MIB)
@@ -33,9 +51,6 @@ LOOK_ALIKES = f"""{START}
             file.truncate(2 * MIB)
             kept.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
             kept[-1][::4096]
-        if number % 20 == 0:
-            torch.save(torch.ones(MIB // 4), f"disk/{{number}}.pt")
-            Path(f"disk/{{number - 60}}.pt").unlink(missing_ok=True)
         if number == 300:
             break
 """
@@ -80,24 +95,37 @@ def warning_and_death(job):
     return warning, death
 
 
-def test_a_leak_and_a_filling_disk_are_announced_with_a_third_of_the_time_left(limited):
-    leaks, fills = limited(LEAK), limited(FILLS_DISK, prefix=small_disk(20))
-    healthy = limited(LOOK_ALIKES, prefix=small_disk(5))
+def test_a_filling_disk_is_announced_with_a_third_of_the_time_left_and_a_rotation_is_not(launch):
+    fills = launch(FILLS_DISK, ranks=0, prefix=small_disk(20))
+    rotates = launch(ROTATES, ranks=0, prefix=small_disk(5))
+    warning, death = warning_and_death(fills)
+    assert (warning["cause"], warning["culprits"]) == ("disk", [])
+    assert f"Checkpoints go to: {fills.folder / 'disk'}" in text_of(warning)
+    assert "The disk of the checkpoints is full" in text_of(death)
+    assert (rotates.wait(), rotates.incidents()) == (0, [])
 
+
+def test_a_leak_is_announced_and_explains_a_later_kill(launch):
+    job = launch(LEAK_WITHOUT_LIMIT, ranks=0, args=[str(NodeReader("").read().memory_available_bytes)])
+    warning = job.incident()
+    assert (warning["kind"], warning["cause"], warning["culprits"]) == ("near_limit", "memory", [0])
+    assert warning["verdict"]["remaining_seconds"] == pytest.approx(550, rel=0.5)
+    os.kill(warning["snapshot"]["ranks"][0]["process"]["pid"], signal.SIGKILL)
+    assert "It looks like a leak" in text_of(job.incident(lambda incident: incident["kind"] == "dead"))
+
+
+@pytest.mark.slow
+def test_a_leak_under_a_limit_is_announced_with_a_third_of_the_time_left_and_a_cache_is_not(limited):
+    leaks, healthy = limited(LEAK), limited(LOOK_ALIKES)
     leaks.metrics_when(lambda m: 0 < (m.value("train_incident_remaining_seconds", cause="memory") or 0) < 40)
     warning, death = warning_and_death(leaks)
     assert (warning["cause"], warning["culprits"], death["culprits"]) == ("memory", [0], [0])
     assert re.match(r"Out of memory in about \d+ s: rank 0 on \S+ grows by \d+ MiB a minute", text_of(warning))
     assert re.search(r"killed for lack of memory.* of 400 MiB were in use.*It was a leak", text_of(death), re.DOTALL)
-
-    warning, death = warning_and_death(fills)
-    assert (warning["cause"], warning["culprits"]) == ("disk", [])
-    assert f"Checkpoints go to: {fills.folder / 'disk'}" in text_of(warning)
-    assert "The disk of the checkpoints is full" in text_of(death)
-
     assert (healthy.wait(), healthy.incidents()) == (0, [])
 
 
+@pytest.mark.slow
 def test_an_oom_kill_is_put_down_to_one_request_or_to_a_loader_worker(limited):
     asks, loads = limited(ONE_REQUEST), limited(WORKER_LEAKS)
     began = asks.report("began")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from train_exporter.diagnosis.work_at_risk import last_checkpoint
 from train_exporter.model.snapshot import Snapshot
-from train_exporter.model.wording import counted, duration
+from train_exporter.model.usage import Usage
+from train_exporter.model.wording import counted, duration, size
 
 
 def number(value: float) -> str:
@@ -23,9 +24,24 @@ def vitals(snapshot: Snapshot) -> list[str]:
         found.append(f"{counted(skipped, 'update')} skipped")
     if tokens := sum(rank.tokens or 0 for rank in ranks):
         found.append(f"{tokens:,} tokens")
+    devices = [rank.memory.device for rank in ranks if rank.memory and rank.live]
+    for name, usages in (
+        ("memory", [node.memory for node in snapshot.nodes]),
+        ("GPU memory between steps", devices),
+        ("checkpoint disk", [disk.usage for node in snapshot.nodes for disk in node.disks]),
+    ):
+        if known := [usage for usage in usages if usage and usage.limit_bytes]:
+            found.append(f"{name} {_fullest(known)}")
     if saved := last_checkpoint(snapshot):
         found.append(f"last checkpoint {duration(saved[1].age_seconds)} ago, at step {saved[1].step}")
     return found
+
+
+def _fullest(usages: Sequence[Usage]) -> str:
+    """The one that will run out first, or else the one with the least room."""
+    usage = min(usages, key=lambda each: (each.near_seconds is None, each.free_bytes))
+    left = "" if usage.near_seconds is None else f", full in {duration(usage.remaining_seconds or 0.0)}"
+    return f"{size(usage.used_bytes)} of {size(usage.limit_bytes or 0)}{left}"
 
 
 def _typical(values: Sequence[float]) -> float:

@@ -1,7 +1,9 @@
 import math
+from dataclasses import replace
 
 from tests.support import samples
-from train_exporter.model.snapshot import Checkpoint, Rank, Snapshot
+from train_exporter.model.snapshot import Checkpoint, Node, Rank, Snapshot
+from train_exporter.model.usage import Memory, Usage
 from train_exporter.model.verdict import Verdict
 from train_exporter.outputs.report.page.document import status_page
 from train_exporter.outputs.report.table import rank_table
@@ -24,3 +26,13 @@ def test_the_status_page_has_them_and_the_table_each_ranks_loss():
     assert b"<li>3 updates skipped</li>" in status_page(Snapshot("job", ranks=RANKS), Verdict())
     headings, rows = rank_table([Rank(0, loss=math.nan), Rank(1, loss=0.0), Rank(2)], Verdict())
     assert [row[headings.index("Loss")] for row in rows] == ["NaN", "0", ""]
+
+
+def test_of_each_kind_of_memory_the_one_that_will_run_out_is_shown():
+    full, leaking = Usage(79 * samples.GIB, 80 * samples.GIB), Usage(40 * samples.GIB, 80 * samples.GIB)
+    leaking = replace(leaking, remaining_seconds=600.0, near_seconds=5.0)
+    ranks = (Rank(0, memory=Memory(device=full)), Rank(1, memory=Memory(device=leaking)))
+    assert vitals(Snapshot("job", ranks=ranks, nodes=(Node("a", memory=full),))) == [
+        "memory 79 GiB of 80 GiB",
+        "GPU memory between steps 40 GiB of 80 GiB, full in 10 min",
+    ]
