@@ -138,10 +138,13 @@ def stop() -> None:
         attachment.remove()
 
 
-def step(samples: int | None = None, tokens: int | None = None) -> None:
-    """Ends a step. Once this has been called, optimizers no longer count steps."""
+def step(samples: int | None = None, tokens: int | None = None, loss: object = None) -> None:
+    """Ends a step. Once this has been called, optimizers no longer count steps.
+
+    An argument that has been given once is no longer measured. `loss` is a number, or a tensor on any device.
+    """
     if (exporter := _current()) is not None:
-        exporter.end_step(samples, tokens)
+        exporter.end_step(samples, tokens, loss)
 
 
 def phase(name: str, limit_seconds: float | None = None) -> Phase:

@@ -56,6 +56,7 @@ class Decoder:
             pending=pending,
             in_backward=in_backward,
             backward_passes=int(values[layout.BACKWARD_PASSES]),
+            **self._streaks(now),
             empty_epochs=int(values[layout.EMPTY_EPOCHS]) if values[layout.EMPTY_EPOCH_AT] > progress_at else 0,
             rendezvous=_rendezvous(joining, now),
             rendezvous_calls=joining.get("number", 0),
@@ -93,6 +94,19 @@ class Decoder:
             return None
         failure = _as_failure(stored, now)
         return snapshot.EndedChild(stored["pid"], "", failure.age_seconds, None, failure, stored["is_thread"])
+
+    def _streaks(self, now: float) -> dict[str, Any]:
+        def aged(stored: dict[str, Any]) -> dict[str, Any]:
+            return {"age_seconds": now - stored["at"], **{key: stored[key] for key in stored.keys() - {"at"}}}
+
+        losses, skips = self._board.read(layout.STREAKS) or (None, None)
+        if not losses and not skips:
+            return {}
+        return {
+            "bad_losses": losses and snapshot.BadLosses(**aged(losses)),
+            "skips": skips and snapshot.Skips(**aged(skips)),
+            "backward_frames": as_frames(self._board.read(layout.BACKWARD_CALL) or ()),
+        }
 
     def _phases(
         self, values: list[float], names: list[str], reducing_seconds: float, until: float

@@ -134,6 +134,8 @@ PENDING = _cell(16384)
 FAILURE = _cell(32768)
 HANDLING = _cell(8192)
 CHILD_FAILURE = _cell(8192)
+STREAKS = _cell(1024)  # of losses that are not finite, and of skipped updates
+BACKWARD_CALL = _cell(16384)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from train_exporter.diagnosis import deadlocks, endings, mismatches, roots
-from train_exporter.diagnosis.divergence import divergence
+from train_exporter.diagnosis.divergence import divergence, with_bad_losses
 from train_exporter.diagnosis.explain import explain
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
@@ -34,7 +34,7 @@ def diagnose(snapshot: Snapshot) -> Verdict:
         or _while_stepping(snapshot)
         or Finding("healthy", "none")
     )
-    return explain(graph, finding)
+    return explain(graph, with_bad_losses(finding, snapshot))
 
 
 def _while_stepping(snapshot: Snapshot) -> Finding | None:

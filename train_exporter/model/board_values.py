@@ -27,14 +27,19 @@ class BoardValues:
     samples: int | None = counter(
         "train_samples_total", "Samples read. Absent unless a batch's size is evident or given to step().", None, True
     )
-    tokens: int | None = counter("train_tokens_total", "Tokens trained on. Absent unless known.", None, True)
+    tokens: int | None = counter(
+        "train_tokens_total",
+        "Tokens read, padding included. Absent unless a batch has input_ids or step() is given them.",
+        None,
+        True,
+    )
     loader_startup_seconds: float = counter(
         "train_dataloader_startup_seconds_total", "Time the loop waited for loader workers to start.", 0.0
     )
     gc_seconds: float = counter("train_gc_seconds_total", "Time in Python's garbage collector.", 0.0)
     compiles: int = counter("train_compiles_total", "Compilations by torch.compile.")
     loss: float | None = gauge(
-        "train_loss", "The latest value that backward was called on, less any scaling by GradScaler. May be NaN."
+        "train_loss", "The latest value that backward was called on, less any scaling by GradScaler. May be NaN.", True
     )
     grad_norm: float | None = gauge("train_grad_norm", "The latest gradient norm that the job itself computed.")
     steps_skipped: int | None = counter(

@@ -180,6 +180,30 @@ class EndedChild:
 
 
 @dataclass(frozen=True, slots=True)
+class BadLosses:
+    """A streak of losses that are NaN or infinite, which has not ended."""
+
+    step: int  # in which it began, counted from 1
+    age_seconds: float = 0.0  # since then
+    seconds: float = 0.0  # from the first of these losses to the latest
+    count: int = 0
+    updates: int = 0  # made from them, and not skipped
+    in_gradients: bool = False  # in that step the loss was still finite, but the gradient norm was not
+
+
+@dataclass(frozen=True, slots=True)
+class Skips:
+    """A streak of skipped updates, which has not ended."""
+
+    step: int  # in which it began, counted from 1
+    age_seconds: float = 0.0  # since then
+    seconds: float = 0.0  # from the first skip to the latest
+    count: int = 0
+    futile: int = 0  # those that are not a loss scaler's search for its scale
+    after_bad_loss: int = 0  # those that followed a loss of this rank's that was not finite
+
+
+@dataclass(frozen=True, slots=True)
 class Launching:
     """A launcher such as torchrun that has started no rank yet, since it waits for the other nodes."""
 
@@ -313,6 +337,9 @@ class Rank(BoardValues):
     last_awaited: PendingOp | None = None  # the op that it blocked in last, though that may have failed; likewise
     in_backward: bool = False
     backward_passes: int = 0
+    bad_losses: BadLosses | None = None
+    skips: Skips | None = None
+    backward_frames: tuple[Frame, ...] = ()  # of its backward call, during either streak
     idle: bool = False  # at a notebook's or REPL's prompt
     rendezvous: Rendezvous | None = None
     rendezvous_calls: int = 0

@@ -78,8 +78,8 @@ class Exporter:
         recorder = self.context.recorder
         return recorder is not None and recorder.in_backward and recorder.training_thread == threading.get_ident()
 
-    def end_step(self, samples: object, tokens: object) -> None:
-        manual.end_step(self.context, samples, tokens)
+    def end_step(self, samples: object, tokens: object, loss: object) -> None:
+        manual.end_step(self.context, samples, tokens, loss)
 
     def _activate(self, rendezvous: str = "", rank: int | None = None) -> Recorder | None:
         """Tries once to make this process a rank. It may be about to join others at `rendezvous`, as `rank`."""

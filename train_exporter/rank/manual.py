@@ -12,8 +12,9 @@ from train_exporter.board import layout
 from train_exporter.model.vocabulary import EVENT_PHASE, PHASES, STARTUP
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes import device
-from train_exporter.rank.probes.batch_sizes import evident_size
+from train_exporter.rank.probes.batch_sizes import evident_size, evident_tokens
 from train_exporter.rank.probes.loader import begin_wait, count_batch, count_end, end_wait
+from train_exporter.rank.probes.numerics.follower import Follower
 from train_exporter.rank.proxy import proxy_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import uncompiled
@@ -22,7 +23,7 @@ from train_exporter.settings import parse_setting
 Batch = TypeVar("Batch")
 
 
-def end_step(context: Context, samples: object, tokens: object) -> None:
+def end_step(context: Context, samples: object, tokens: object, loss: object) -> None:
     if (recorder := context.recorder or context.activate()) is None:
         return
     slots = recorder.slots
@@ -36,10 +37,15 @@ def end_step(context: Context, samples: object, tokens: object) -> None:
             device.follow_gpu_in_use(context, recorder)
     if get_ident() != recorder.training_thread:
         recorder.set_training_thread()
+    if loss is not None and (follower := recorder.part(Follower)) is not None:
+        with context.guard("steps"):
+            follower.given_loss(loss)
     recorder.end_step(monotonic())
     try:
         if tokens is not None:
-            slots[layout.TOKENS] += _amount("tokens", tokens)
+            counted = slots[layout.TOKENS] if recorder.manual_tokens else 0
+            slots[layout.TOKENS] = counted + _amount("tokens", tokens)
+            recorder.manual_tokens = True
         if samples is not None:
             counted = slots[layout.SAMPLES] if recorder.manual_samples else 0
             slots[layout.SAMPLES] = counted + _amount("samples", samples)
@@ -139,6 +145,8 @@ def _next_batch(context: Context, iterator: Iterator[Batch]) -> Batch:
         end_wait(recorder, entered, now)
     try:
         count_batch(recorder, entered, began, now)
+        if not recorder.manual_tokens:
+            recorder.slots[layout.TOKENS] += evident_tokens(batch)
         if not recorder.manual_samples:
             recorder.slots[layout.SAMPLES] += evident_size(batch) or 0
     except Exception as error:

@@ -32,7 +32,9 @@ class Recorder:
         self.threads_in_loader: set[int] = set()
         self.step_began = 0.0
         self.worked_at = 0.0  # the time of the last batch, backward pass, send or recv of this step; 0 before one
-        self.manual_steps = self.manual_samples = self.manual_input = False  # the script reports these itself
+        self.optimizer_calls = 0
+        # The script reports these itself.
+        self.manual_steps = self.manual_samples = self.manual_tokens = self.manual_input = False
         self.failure_id, self.failure_at = 0, 0.0  # the exception on the board, and when it was first seen
         self.rendezvous_calls, self.in_rendezvous = 0, False  # calls that make a process group
         self.worlds_left = 0  # how often the default process group has been destroyed

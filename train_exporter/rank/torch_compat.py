@@ -45,6 +45,47 @@ def has_made_optimizer(kind: type) -> bool:
     return hasattr(vars(kind).get("step"), "hooked") or any(map(has_made_optimizer, type.__subclasses__(kind)))
 
 
+# The loss, the gradient norm and loss scalers.
+
+DISABLE_TORCH_FUNCTION = Private("torch._C:DisableTorchFunction")  # a context manager, for modes and subclasses alike
+TOTAL_NORM = Private("torch.nn.utils.clip_grad:_get_total_norm")  # from torch 2.6; `clip_grad_norm_` calls it
+ENGINE_UPDATE = Private("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step")
+
+
+def plain_tensor(tensor: Any) -> Any:
+    """Returns the tensor that holds the data, which for a DTensor is its local one. None if Python code makes it up."""
+    if type(tensor).__name__ == "DTensor":
+        tensor = tensor._local_tensor
+    # The result of a functional collective is that collective's buffer, which may still be filling.
+    if type(tensor).__name__ == "AsyncCollectiveTensor" and tensor.completed:
+        tensor = tensor.elem
+    return tensor if type(tensor).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__ else None
+
+
+def is_partial(value: Any) -> bool:
+    return type(value).__name__ == "DTensor" and any(each.is_partial() for each in value._spec.placements)
+
+
+def scale_of(scaler: Any) -> Any:
+    return scaler._scale
+
+
+def overflow_flag(scaler: Any, optimizer: Any) -> Any:
+    """Returns the tensor by which `scaler.step(optimizer)` has decided, or None if there are several."""
+    flags = scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device", {})
+    return next(iter(flags.values())) if len(flags) == 1 else None
+
+
+def skips_by_itself(optimizer: Any) -> bool:
+    """A fused optimizer is called even after an overflow, so that the scaler need not wait for the device."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def engine_scale(engine: Any) -> Any:
+    """Returns the loss scale of a DeepSpeed engine, or None."""
+    return getattr(getattr(engine.optimizer, "loss_scale_config", engine.optimizer), "cur_scale", None)
+
+
 # DataLoader. The functions take its iterator.
 
 LOADER_NEXT = Private("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__")

@@ -21,13 +21,17 @@ def transparent(original: Any) -> Callable[[Callable[..., Any]], Callable[..., A
                 hide_our_frames(error)
                 raise
 
-        if isinstance(original, FunctionType) and not hasattr(original, "__wrapped__"):
-            from inspect import signature
-
-            call.__signature__ = signature(original)  # type: ignore[attr-defined]  # `getfullargspec` reads only this
-        return call
+        return show_signature(call, original)
 
     return decorate
+
+
+def show_signature(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    if isinstance(original, FunctionType) and not hasattr(original, "__wrapped__"):
+        from inspect import signature
+
+        wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]  # `getfullargspec` reads only this
+    return wrapper
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from train_exporter.board.layout import BACKWARD_PASSES, COMPILING, IN_BACKWARD, PROGRESS_AT
 from train_exporter.model.vocabulary import COMPUTE, EVENT_BACKWARD
 from train_exporter.rank.context import Context
+from train_exporter.rank.probes.numerics.follower import Follower
 from train_exporter.rank.torch_compat import RUN_BACKWARD, uncompiled
 from train_exporter.rank.wrapping import hide_our_frames
 
@@ -36,6 +37,12 @@ def install(context: Context) -> None:
                 recorder.begin_training(began)
             for callback in recorder.on_backward_began:
                 callback()
+            # `torch.autograd.grad`, as for a gradient penalty, accumulates nothing and is not called on the loss.
+            if kwargs.get("accumulate_grad") and (follower := recorder.parts.get(Follower)) is not None:
+                try:
+                    follower.backward_began(args[0])
+                except Exception as error:
+                    context.failed("backward", error)
             finished = False
             try:
                 slots[IN_BACKWARD], recorder.in_backward = 1.0, True

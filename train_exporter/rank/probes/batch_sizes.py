@@ -1,8 +1,9 @@
-"""The number of samples in a batch, where that is evident. It looks at shapes only, never at a tensor's data."""
+"""The samples and tokens in a batch, where they are evident. It looks at shapes only, never at a tensor's data."""
 
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterator
+from math import prod
 from types import FunctionType
 from typing import Any
 
@@ -37,6 +38,18 @@ def evident_size(batch: Any, most: int | None = None) -> int | None:
     if rows == most or (found in (None, rows) and (most is None or 1 < rows < most)):
         return rows
     return None
+
+
+def evident_tokens(batch: Any) -> int:
+    """Returns the size of the batch's `input_ids`, or 0. The batch may also be a pair of such inputs and labels."""
+    if type(batch) in (list, tuple) and len(batch) == 2 and not isinstance(batch[1], dict | UserDict):
+        batch = batch[0]
+    if isinstance(batch, UserDict):
+        batch = batch.data
+    ids = dict.get(batch, "input_ids") if isinstance(batch, dict) else None
+    if not hasattr(type(ids), "shape") or getattr(ids, "is_nested", False):
+        return 0
+    return int(prod(getattr(ids, "shape", ())))
 
 
 def _has_like_dicts(batch: list[Any]) -> bool:

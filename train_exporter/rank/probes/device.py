@@ -25,7 +25,11 @@ def follow_gpu_in_use(context: Context, recorder: Recorder, parameter: Any = Non
     torch = context.torch
     if torch is not None and torch.cuda.is_initialized():
         index = parameter.device.index if parameter is not None and parameter.is_cuda else torch.cuda.current_device()
-        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)  # from torch 2.5
-        publish_hints(recorder, None if uuid is None else str(uuid))
-        if (parameter is None or parameter.is_cuda) and HAS_CONTEXT.get()(index):
-            start_clock(context, recorder, index)
+        follow_gpu(context, recorder, index, has_tensors=parameter is None or parameter.is_cuda)
+
+
+def follow_gpu(context: Context, recorder: Recorder, index: int, has_tensors: bool = True) -> None:
+    uuid = getattr(context.torch.cuda.get_device_properties(index), "uuid", None)  # from torch 2.5
+    publish_hints(recorder, None if uuid is None else str(uuid))
+    if has_tensors and HAS_CONTEXT.get()(index):
+        start_clock(context, recorder, index)

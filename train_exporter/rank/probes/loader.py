@@ -16,11 +16,12 @@ from train_exporter.board.layout import (
     PREFETCHING_THREAD,
     PROGRESS_AT,
     SAMPLES,
+    TOKENS,
 )
 from train_exporter.model.vocabulary import COMPUTE, INPUT, STARTUP
 from train_exporter.rank import torch_compat
 from train_exporter.rank.context import Context
-from train_exporter.rank.probes.batch_sizes import sizer_for
+from train_exporter.rank.probes.batch_sizes import evident_tokens, sizer_for
 from train_exporter.rank.recorder import Recorder
 from train_exporter.rank.torch_compat import CREATE_FETCHER, LOADER_NEXT, uncompiled
 from train_exporter.rank.weak_table import WeakTable
@@ -28,6 +29,7 @@ from train_exporter.rank.wrapping import hide_our_frames, transparent
 
 _SLOW_BATCH_SECONDS = 0.01  # a batch that a worker had ready arrives well within this
 _MOST_WORKERS = 256
+_TOKEN_TRIES = 8  # after this many batches in a row with no tokens, the rest of the epoch is spared the look
 
 
 def begin_wait(recorder: Recorder, now: float) -> bool | None:
@@ -87,6 +89,7 @@ class _Epoch:
         self.workers = torch_compat.worker_pids(iterator)[:_MOST_WORKERS]
         self.workers_starting = bool(self.workers)
         self.batch_size: Any = sizer_for(iterator)
+        self.token_tries = _TOKEN_TRIES
 
 
 class _Epochs:
@@ -155,6 +158,10 @@ def install(context: Context) -> None:
             if epoch is not None and not recorder.manual_samples:  # last, since the batch's own code may raise
                 size = epoch.batch_size
                 recorder.slots[SAMPLES] += size if type(size) is int else size(iterator, batch) or 0
+            if epoch is not None and epoch.token_tries and not recorder.manual_tokens:
+                tokens = evident_tokens(batch)
+                recorder.slots[TOKENS] += tokens
+                epoch.token_tries = _TOKEN_TRIES if tokens else epoch.token_tries - 1
         except Exception as error:
             context.failed("loader", error)
         return batch

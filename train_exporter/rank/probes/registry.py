@@ -17,6 +17,7 @@ from train_exporter.rank.probes import (
     unwinding,
 )
 from train_exporter.rank.probes.collectives import graphs, groups, waits
+from train_exporter.rank.probes.numerics import follower, hooks
 from train_exporter.rank.recorder import Recorder
 
 # These are installed once torch has been imported, which may be long before the process becomes a rank.
@@ -24,6 +25,9 @@ _WITH_TORCH = (
     ("compile", compiling.install),
     ("steps", steps.install),
     ("backward", backward.install),
+    ("steps", hooks.install_norms),
+    ("steps", hooks.install_scalers),
+    ("steps", hooks.install_deepspeed),
     ("loader", loader.install),
     ("collectives", groups.install),
     ("collectives", waits.install),
@@ -38,6 +42,7 @@ _WITH_RANK = (
     ("lifecycle", garbage.install),
     ("device", device.install),
     ("steps", forward.install),
+    ("steps", follower.install),
     ("lifecycle", unwinding.install),
     ("lifecycle", child_failures.install),
 )

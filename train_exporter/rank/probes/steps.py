@@ -46,6 +46,7 @@ class _StepCounter:
             if recorder is None or self.pretending:
                 return
             slots = recorder.slots
+            recorder.optimizer_calls += 1
             slots[PROGRESS_AT] = now = monotonic()
             if self.call_began and recorder.tracing and not recorder.in_backward:
                 recorder.board.add_event(EVENT_OPTIMIZER, self.call_began, now)

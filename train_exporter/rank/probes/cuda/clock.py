@@ -14,6 +14,7 @@ from train_exporter.board.layout import UNTIMED_STEPS
 from train_exporter.model.vocabulary import INPUT, PEERS
 from train_exporter.rank import torch_compat
 from train_exporter.rank.context import Context
+from train_exporter.rank.probes.cuda.copies import Copies
 from train_exporter.rank.probes.cuda.marks import Marks
 from train_exporter.rank.probes.cuda.runtime import CudaError, Runtime
 from train_exporter.rank.probes.cuda.timer import COMPUTING, NEITHER, WAITING, Timer
@@ -38,6 +39,7 @@ class DeviceClock:
         with context.torch.cuda.device(index):
             self._runtime = Runtime()
             self.marks = Marks(self._runtime, recorder.board)
+            self.copies = Copies(self._runtime, self.marks.host_address)
             self.timer = Timer(self._runtime, recorder, context.settings.device_timing == "on")
             self._stream = self._current_stream(index)  # the stream of the loop's latest step, pass or batch
             self.timer.next_window(self._stream, monotonic())

@@ -15,7 +15,8 @@ class Marks:
     def __init__(self, runtime: Runtime, board: Board) -> None:
         self._runtime, self._slots, self._memory = runtime, board.slots, board.memory
         self._page = memoryview(board.memory)[layout.MARKS_OFFSET :]
-        self._address = runtime.share(board.map_marks_for_good(), layout.MARKS_SIZE)
+        self.host_address = board.map_marks_for_good()
+        self._address = runtime.share(self.host_address, layout.MARKS_SIZE)
         self._numbers = count(MARKS)
 
     def add(

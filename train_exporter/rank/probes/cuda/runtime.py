@@ -32,9 +32,11 @@ class Runtime:
     def __init__(self) -> None:
         # torch loads its CUDA runtime into the global namespace, so this is the one that torch itself uses.
         self._library = library = ctypes.CDLL(None)
-        # The two calls of the hot path are used directly, and a result other than 0 is passed to `check`.
+        # The calls of the hot path are used directly, and a result other than 0 is passed to `check`.
         self.memset: Any = library.cudaMemsetAsync
         self.memset.argtypes = c_void_p, c_int, ctypes.c_size_t, c_void_p
+        self.copy: Any = library.cudaMemcpyAsync
+        self.copy.argtypes = c_void_p, c_void_p, ctypes.c_size_t, c_int, c_void_p
         self.record: Any = library.cudaEventRecord
         self.record.argtypes = c_void_p, c_void_p
         self._elapsed = library.cudaEventElapsedTime

@@ -1,0 +1,142 @@
+"""Wraps the calls in which a job scales its loss, takes its gradient norm and skips an update.
+
+torch.compile traces into these wrappers. Each then only calls what it wraps, so the graph is the same as without us.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from types import GeneratorType
+from typing import Any
+
+from train_exporter.board.layout import COMPILING
+from train_exporter.rank import torch_compat
+from train_exporter.rank.context import Context
+from train_exporter.rank.probes.numerics.follower import Follower
+from train_exporter.rank.torch_compat import ENGINE_UPDATE, TOTAL_NORM
+from train_exporter.rank.wrapping import hide_our_frames, show_signature
+
+Before = Callable[[Follower, list[Any]], Any]  # takes the call's first arguments
+After = Callable[[Follower, list[Any], Any, Any], object]  # also takes what `Before` returned, and the call's result
+
+
+def _observed(
+    context: Context, original: Any, names: tuple[str, ...], after: After, before: Before | None = None
+) -> Callable[..., Any]:
+    """`names` are those of the first parameters. If the call raises, `after` is not run."""
+    is_traced = context.torch.compiler.is_dynamo_compiling
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_traced():
+            return original(*args, **kwargs)
+        try:
+            recorder = context.recorder or context.activate()  # a job whose updates are all skipped is a rank too
+            if recorder is None or recorder.slots[COMPILING] or (follower := recorder.part(Follower)) is None:
+                return original(*args, **kwargs)
+            given = [*args, *map(kwargs.get, names[len(args) :])]
+            noted = before and _guarded(context, before, follower, given)
+            result = original(*args, **kwargs)
+            _guarded(context, after, follower, given, noted, result)
+            return result
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    return show_signature(call, original)
+
+
+def _guarded(context: Context, hook: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return hook(*args)
+    except Exception as error:
+        context.failed("steps", error)
+        return None
+
+
+def _result_is_norm(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+    follower.norm(result)
+
+
+def install_norms(context: Context) -> None:
+    utils, patches = context.torch.nn.utils, context.patches
+
+    def total_taken(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+        tensors = given[0]
+        first = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
+        # Scripts use the same function to log the norm of their weights.
+        is_of_weights = type(first) is GeneratorType and first.__name__ == "parameters"
+        if not is_of_weights and type(first) is not context.torch.nn.Parameter:
+            follower.norm(result)
+
+    def clipped_by(follower: Follower, given: list[Any], noted: None, result: None) -> None:
+        follower.norm(given[2])
+
+    def watch_fsdp(module: Any) -> None:
+        kind = module.FullyShardedDataParallel
+        patches.replace(kind, "clip_grad_norm_", _observed(context, kind.clip_grad_norm_, (), _result_is_norm))
+
+    if TOTAL_NORM.exists():
+        total_norm = _observed(context, TOTAL_NORM.get(), ("tensors",), total_taken)
+        patches.replace(TOTAL_NORM.owner, TOTAL_NORM.name, total_norm)
+        patches.replace_everywhere(utils, "get_total_norm", total_norm)
+        # A job that adds up the norms of its shards or stages passes the sum here.
+        clip = _observed(context, utils.clip_grads_with_norm_, ("parameters", "max_norm", "total_norm"), clipped_by)
+        patches.replace_everywhere(utils, "clip_grads_with_norm_", clip)
+    else:
+        clip = _observed(context, utils.clip_grad_norm_, (), _result_is_norm)
+        patches.replace_everywhere(utils, "clip_grad_norm_", clip)
+    patches.after_import("torch.distributed.fsdp.fully_sharded_data_parallel", watch_fsdp)
+
+
+def install_scalers(context: Context) -> None:
+    def scaled(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+        if result is not given[1]:  # a disabled scaler returns its argument
+            follower.scaled(given[0], given[1], result)
+
+    def stepped(follower: Follower, given: list[Any], before: Any, result: Any) -> None:
+        if given[0].is_enabled():
+            follower.scaler_stepped(given[0], given[1], before)
+
+    def watch_scaling(kind: Any) -> None:
+        context.patches.replace(kind, "scale", _observed(context, kind.scale, ("self", "outputs"), scaled))
+
+    scaler = context.torch.amp.GradScaler
+    watch_scaling(scaler)
+    step = _observed(context, scaler.step, ("self", "optimizer"), stepped, lambda follower, given: follower.moment())
+    context.patches.replace(scaler, "step", step)
+    context.patches.after_import(
+        "torch.distributed.fsdp.sharded_grad_scaler", lambda module: watch_scaling(module.ShardedGradScaler)
+    )
+
+
+def install_deepspeed(context: Context) -> None:
+    """DeepSpeed scales the loss, takes the norm and skips updates with code of its own."""
+
+    def scaled(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+        follower.scaled(None, given[1], result)
+
+    def updating(follower: Follower, given: list[Any]) -> Any:
+        return follower.moment(), given[0].skipped_steps, torch_compat.engine_scale(given[0])
+
+    def updated(follower: Follower, given: list[Any], noted: Any, result: None) -> None:
+        engine, (before, skipped_before, scale) = given[0], noted
+        if engine.skipped_steps > skipped_before:
+            follower.update(before, 1.0, scale)
+        elif not getattr(engine, "torch_autocast_z0_gradscaler", None):  # that is a GradScaler, which we see anyway
+            follower.norm(engine.get_global_grad_norm(), before)
+
+    def watch(module: Any) -> None:
+        engine, replace, names = module.DeepSpeedEngine, context.patches.replace, ("self", "loss")
+        backward = _observed(
+            context,
+            engine.backward,
+            names,
+            after=lambda follower, *_: follower.engine_backward(None),
+            before=lambda follower, given: follower.engine_backward(given[1]),
+        )
+        replace(engine, "backward", backward)
+        replace(engine, ENGINE_UPDATE.name, _observed(context, ENGINE_UPDATE.get(), (), updated, updating))
+        if hasattr(engine, "scale"):
+            replace(engine, "scale", _observed(context, engine.scale, names, scaled))
+
+    context.patches.after_import(ENGINE_UPDATE.module, watch)
