@@ -17,6 +17,7 @@ from train_exporter.model.wording import capitalised, counted, duration, name_ho
 _LEAST_UPDATES, _LEAST_UPDATING_SECONDS = 3, 8.0
 # While updates are left out the weights are safe, and a stretch of bad batches may yet end.
 _LEAST_DROPPED, _LEAST_DROPPING_SECONDS = 12, 10.0
+_ASSUMED_PASSES = 4.0  # in a step, before the job has taken one
 
 
 class _Onset(NamedTuple):
@@ -79,7 +80,7 @@ def _loss_stays_bad(rank: Rank) -> bool:
     if streak.updates >= _LEAST_UPDATES and streak.seconds >= _LEAST_UPDATING_SECONDS:
         return True
     # Under accumulation, one dropped step has many losses.
-    passes_per_step = (rank.backward_passes - streak.count) / (streak.step - 1) if streak.step > 1 else 1.0
+    passes_per_step = _ASSUMED_PASSES if streak.step < 2 else (rank.backward_passes - streak.count) / (streak.step - 1)
     dropped = min(rank.skips.count, streak.count) if rank.skips else streak.count / max(passes_per_step, 1.0)
     return dropped >= _LEAST_DROPPED and streak.seconds >= _LEAST_DROPPING_SECONDS
 

@@ -48,7 +48,7 @@ class Follower:
         self._unscaled: tuple[bool, Reading] = True, None  # that loss, after whether it is whole
         self._scaled_passes = 0  # backward passes to come that are taken to be scaled
         self._saw_scaling = False  # since the scaler's last update
-        self._scales_unseen = False  # the scaler is called in compiled code
+        self._scales_unseen = False  # the scaler scales where we cannot see it, as a subclass's own method may
         self._in_engine = False  # DeepSpeed is running the backward pass of `_unscaled`
 
     def backward_began(self, outputs: Sequence[Any]) -> None:

@@ -89,7 +89,8 @@ class Streaks:
             if whole:
                 self._slots[GRAD_NORM] = value
             if not isfinite(value):
-                self._bad_norm, self._norm_undecided, self._scale_at_norm = moment, not self._scaler_skips, scale
+                self._bad_norm, self._scale_at_norm = moment, scale
+                self._norm_undecided = scale is None or not self._scaler_skips
         self._publish()
 
     def scaled_update(self, moment: Moment, overflowed: float | None, scale: float | None) -> None:
