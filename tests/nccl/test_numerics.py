@@ -56,7 +56,7 @@ def test_numbers_arrive_with_no_synchronising_call_and_add_nothing_to_a_graph(la
         graph.replay()
         return standin_count("graph_tasks")
 
-    for _ in range(3):
+    for _ in range(12):  # DDP synchronises in its first ten steps, to time them
         train_step(9.0)
     synchronising_calls()
     watched = [synchronising_calls(), graph_tasks()]
