@@ -48,6 +48,7 @@ def has_made_optimizer(kind: type) -> bool:
 # The loss, the gradient norm and loss scalers.
 
 DISABLE_TORCH_FUNCTION = Private("torch._C:DisableTorchFunction")  # a context manager, for modes and subclasses alike
+IS_VIEW = Private("torch:Tensor._is_view")
 TOTAL_NORM = Private("torch.nn.utils.clip_grad:_get_total_norm")  # from torch 2.6; `clip_grad_norm_` calls it
 ENGINE_UPDATE = Private("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step")
 

@@ -42,6 +42,7 @@ class Follower:
         self._delivering = threading.Lock()  # the housekeeping thread delivers too, in case that the loop has stopped
         self._frames: Frames | None = None
         self._manual_loss = self._sought_clock = False
+        self._as_it_is = True  # no loss has been scaled or given by hand, so a backward pass can take the shortest way
         # What is known of loss scaling.
         self._scaler: Callable[[], Any] = _nothing
         self._scaled: Callable[[], Any] = _nothing  # the latest result of scaling a loss
@@ -53,10 +54,16 @@ class Follower:
 
     def backward_began(self, outputs: Sequence[Any]) -> None:
         """The backward probe calls this, with the tensors that `torch.autograd.backward` was given."""
-        self._frames = describe_stack(sys._getframe(2), _MOST_FRAMES) if self._streaks.needs_frames else None
-        if self._manual_loss or len(outputs) != 1 or (scalars := self._scalars) is None:
+        streaks, scalars = self._streaks, self._scalars
+        if self._as_it_is and streaks.calm and not self._waiting and len(outputs) == 1 and scalars is not None:
+            usual = scalars.read_usual(outputs[0])
+            if usual is not None and usual - usual == 0.0:  # it is finite
+                self._slots[LOSS] = usual
+                return
+        self._frames = describe_stack(sys._getframe(2), _MOST_FRAMES) if streaks.needs_frames else None
+        if self._manual_loss or len(outputs) != 1 or scalars is None:
             return
-        loss, streaks = outputs[0], self._streaks
+        loss = outputs[0]
         if self._in_engine or loss is self._scaled():
             self._scaled_passes, self._in_engine = max(self._scaled_passes - 1, 0), False
             self._take_loss(*self._unscaled)
@@ -85,7 +92,7 @@ class Follower:
         if (value := self._read_any(loss)) is not None:
             if self._streaks.needs_frames and not self._frames:
                 self._frames = describe_stack(sys._getframe(1), _MOST_FRAMES)
-            self._manual_loss = True
+            self._manual_loss, self._as_it_is = True, False
             self._take_loss(self._is_whole(loss), value)
 
     def norm(self, norm: Any, at: Moment | None = None) -> None:
@@ -99,6 +106,7 @@ class Follower:
 
     def scaled(self, scaler: Any, loss: Any, result: Any) -> None:
         """`scaler` is None if the scale cannot be asked for."""
+        self._as_it_is = False
         if scaler is not None:
             self._scaler, self._saw_scaling, self._scales_unseen = ref(scaler), True, False
             self._scaled_passes += len(loss) if type(loss) in (list, tuple) else 1
@@ -107,13 +115,13 @@ class Follower:
 
     def engine_backward(self, loss: Any) -> None:
         """DeepSpeed is about to scale this loss in a way of its own, and run its backward pass. None ends that."""
-        self._in_engine = loss is not None
+        self._in_engine, self._as_it_is = loss is not None, False
         if self._in_engine and not self._manual_loss:
             self._unscaled = self._is_whole(loss), self._read(loss)
 
     def scaler_stepped(self, scaler: Any, optimizer: Any, before: Moment) -> None:
         self._scaler, self._scales_unseen = ref(scaler), not self._saw_scaling
-        self._scaled_passes, self._saw_scaling = 0, False
+        self._scaled_passes, self._saw_scaling, self._as_it_is = 0, False, False
         was_called = self._recorder.optimizer_calls != before.optimizer_calls
         if was_called and not torch_compat.skips_by_itself(optimizer):
             overflowed: Reading = 0.0
@@ -148,8 +156,10 @@ class Follower:
         return self._scalars is None or self._scalars.is_whole(value)
 
     def _read(self, tensor: Any, may_start_clock: bool = False) -> Reading:
-        if self._scalars is None or (location := self._scalars.locate(tensor)) is None:
+        if (scalars := self._scalars) is None:
             return None
+        if (usual := scalars.read_usual(tensor)) is not None or (location := scalars.locate(tensor)) is None:
+            return usual
         index, address, size, read = location
         if index == CPU:
             return read(address)

@@ -16,15 +16,16 @@ CPU = -1
 Read = Callable[[int], float]  # takes an address in host memory
 Location = tuple[int, int, int, Read]  # the index of its GPU or else CPU, its address, and its size in bytes
 
-_float_at, _double_at = ctypes.c_float.from_address, ctypes.c_double.from_address
+# Points at the float with the address 4. Indexing from there is faster than making a ctypes object for each read.
+_FLOATS = ctypes.cast(4, ctypes.POINTER(ctypes.c_float))
 
 
 def _read_float(address: int) -> float:
-    return _float_at(address).value
+    return ctypes.c_float.from_address(address).value
 
 
 def _read_double(address: int) -> float:
-    return _double_at(address).value
+    return ctypes.c_double.from_address(address).value
 
 
 def _read_half(address: int) -> float:
@@ -47,6 +48,21 @@ class Scalars:
             torch.float16: (2, _read_half),
             torch.bfloat16: (2, _read_bfloat),
         }
+        self._float32, self._is_view = torch.float32, torch_compat.IS_VIEW.get()
+
+    def read_usual(self, tensor: Any) -> float | None:
+        """Reads the usual loss of a job on the CPU, with fewer calls than `locate` takes. None for any other tensor."""
+        if type(tensor) is not self.tensor_type or self._is_intercepted(tensor) or not tensor.is_cpu:
+            return None
+        if tensor.dtype is not self._float32 or tensor.dim() or self._is_view(tensor):
+            return None
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError as error:
+            if raised_by_handler(error):
+                raise
+            return None
+        return _FLOATS[(address >> 2) - 1] if address and not address & 3 else None
 
     def locate(self, tensor: Any) -> Location | None:
         """None unless it is one real number in the memory of the CPU or a GPU. For a DTensor, that is the local one."""
