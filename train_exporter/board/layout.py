@@ -146,6 +146,8 @@ CHILD_FAILURE = _cell(8192)
 CHECKPOINTS = _cell(512)
 CHECKPOINT_FOLDER = _cell(4096)
 RECOMPILED = _cell(1024)
+STREAKS = _cell(1024)  # of losses that are not finite, and of skipped updates
+BACKWARD_CALL = _cell(16384)
 STACKS = _cell(131072)
 GROUP_FACTS = tuple(_cell(1024) for _ in range(MAX_GROUPS))
 

@@ -1,6 +1,7 @@
 """Real leaks, and a real file system that fills up. The jobs of a test run side by side.
 
-The tests with a memory limit need a cgroup that they may divide, which a container seldom has. `pytest -m slow` runs them.
+The tests with a memory limit need a cgroup that they may divide, which a container seldom has, so they are marked
+as slow.
 """
 
 import os
