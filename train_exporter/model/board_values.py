@@ -39,7 +39,9 @@ class BoardValues:
     gc_seconds: float = counter("train_gc_seconds_total", "Time in Python's garbage collector.", 0.0)
     compiles: int = counter("train_compiles_total", "Compilations by torch.compile.")
     loss: float | None = gauge(
-        "train_loss", "The latest value that backward was called on, less any scaling by GradScaler. May be NaN.", True
+        "train_loss",
+        "The latest value that backward was called on, less any scaling by GradScaler. May be NaN. "
+        "In compact mode a watcher of one rank leaves it out.",
     )
     grad_norm: float | None = gauge("train_grad_norm", "The latest gradient norm that the job itself computed.")
     steps_skipped: int | None = counter(

@@ -21,10 +21,12 @@ def test_a_job_that_stopped_right_after_a_save_loses_nothing():
 
 
 def test_without_a_save_it_says_how_sure_that_is():
-    assert at_risk(samples.rank(0)) == (
+    assert at_risk(samples.rank(0, checkpoints=())) == (
         "No checkpoint has been seen, so a restart may lose all 1200 steps (10 min) of this run."
     )
-    assert at_risk(samples.rank(4)).startswith("These ranks have saved no checkpoint. Unless others have")
+    assert at_risk(samples.rank(4, checkpoints=())).startswith(
+        "These ranks have saved no checkpoint. Unless others have"
+    )
     assert at_risk(samples.rank(steps=0)) == ""
 
 

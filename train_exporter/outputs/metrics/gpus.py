@@ -7,6 +7,7 @@ from train_exporter.model.throttling import SLOWDOWNS, THROTTLE_REASONS
 from train_exporter.outputs.metrics.model import Metric, Rows, Type, View, rank_rows
 
 FRESH_SECONDS = 60.0  # NVML can hang, and an old reading must not pass for the present
+_RARE_REASONS = ("applications_clocks", "sync_boost", "display_clocks", "unknown")
 
 
 def _fresh(rank: Rank) -> Gpu | None:
@@ -38,13 +39,15 @@ def info(rank: Rank, _: View) -> Rows:
 @rank_rows(
     "train_gpu_throttle_active",
     "gauge",
-    f"1 while a reason holds the clocks down, else 0. Reasons: {', '.join(THROTTLE_REASONS)}.",
+    f"1 while a reason holds the clocks down, else 0. Reasons: {', '.join(THROTTLE_REASONS)}. To save series, "
+    f"these are absent and not 0: {', '.join(_RARE_REASONS)}.",
     "gpu",
     "reason",
 )
 def throttle_active(rank: Rank, _: View) -> Rows:
     if (gpu := _fresh(rank)) and gpu.throttle_reasons is not None:
-        yield from (((gpu.uuid, reason), reason in gpu.throttle_reasons) for reason in THROTTLE_REASONS)
+        shown = (reason for reason in THROTTLE_REASONS if reason in gpu.throttle_reasons or reason not in _RARE_REASONS)
+        yield from (((gpu.uuid, reason), reason in gpu.throttle_reasons) for reason in shown)
 
 
 @rank_rows(

@@ -1,7 +1,7 @@
 """Who each rank is, how far it has come and where its time goes."""
 
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field, fields, replace
 from operator import attrgetter
 from typing import Any
 
@@ -74,6 +74,16 @@ def _metric_of(value: Field[Any]) -> Metric:
     return rank_value(about["metric"], about["type"], about["help"], attrgetter(value.name), compact)
 
 
+def _reduced_to_nodes(metric: Metric) -> Metric:
+    """Where each rank is an endpoint, compact mode has no series to spare for it."""
+
+    def rows(rank: Rank, view: View) -> Rows:
+        is_alone = view.compact and len(view.snapshot.ranks) == 1 < view.snapshot.world_size
+        return () if is_alone or metric.of_rank is None else metric.of_rank(rank, view)
+
+    return replace(metric, compact="reduced", of_rank=rows)
+
+
 # The entries of the table that are given no place of their own below come last.
 _from_table = {value.name: _metric_of(value) for value in fields(BoardValues)}
 METRICS = (
@@ -136,5 +146,6 @@ METRICS = (
         "Time since the rank's last finished save. Absent on a rank that has not saved.",
         lambda rank: rank.checkpoint_age_seconds,
     ),
+    _reduced_to_nodes(_from_table.pop("loss")),
     *_from_table.values(),
 )

@@ -60,7 +60,7 @@ def test_a_typical_rank_stays_within_its_budget_of_series(story, compact, most):
 def test_a_rank_that_uses_many_kinds_of_op_stays_within_its_budget_and_keeps_their_totals(kinds):
     whole, verdict = samples.healthy()
     ops = tuple(replace(whole.ranks[0].collectives[0], op=op, device=Histogram()) for op in OPS[1 : kinds + 1])
-    ranks = tuple(replace(rank, collectives=ops, device=None) for rank in whole.ranks)
+    ranks = tuple(replace(rank, collectives=ops, device=None, memory=None) for rank in whole.ranks)
     scrape = Scrape(replace(whole, ranks=ranks), verdict, "off")
     assert len(scrape.samples) <= 8 * 120
     assert len(scrape("train_collective_duration_seconds_sum", "rank", "op")) == 8 * kinds
@@ -92,6 +92,13 @@ def test_compact_mode_follows_the_world_size_unless_it_is_set(world_size, settin
     scrape = Scrape(samples.snapshot(world_size=world_size), compact=setting)
     assert ("train_step_duration_seconds_count" not in scrape.names) == compact
     assert scrape("train_steps_total", "rank")["7"] == 1200
+
+
+def test_a_rare_throttle_reason_has_a_series_only_while_it_holds():
+    def reasons(*active):
+        return Scrape.of(samples.rank(gpu=samples.gpu(throttle_reasons=active)))("train_gpu_throttle_active", "reason")
+
+    assert (reasons()["hw_thermal"], "sync_boost" in reasons(), reasons("sync_boost")["sync_boost"]) == (0, False, 1)
 
 
 def test_many_groups_workers_and_phases_add_few_series():

@@ -11,7 +11,7 @@ from train_exporter.outputs.report.vitals import vitals
 
 RANKS = (
     samples.rank(0, loss=2.0, grad_norm=0.5, tokens=1000, checkpoints=(Checkpoint(1000, 240.0),)),
-    samples.rank(1, loss=3.0, grad_norm=math.inf, tokens=500, steps_skipped=3),
+    samples.rank(1, loss=3.0, grad_norm=math.inf, tokens=500, steps_skipped=3, checkpoints=()),
 )
 
 
@@ -33,6 +33,6 @@ def test_of_each_kind_of_memory_the_one_that_will_run_out_is_shown():
     leaking = replace(leaking, remaining_seconds=600.0, near_seconds=5.0)
     ranks = (Rank(0, memory=Memory(device=full)), Rank(1, memory=Memory(device=leaking)))
     assert vitals(Snapshot("job", ranks=ranks, nodes=(Node("a", memory=full),))) == [
-        "memory 79 GiB of 80 GiB",
-        "GPU memory between steps 40 GiB of 80 GiB, full in 10 min",
+        "memory 79.0 GiB of 80.0 GiB",
+        "GPU memory between steps 40.0 GiB of 80.0 GiB, full in 10 min",
     ]
