@@ -59,7 +59,7 @@ class Loop:
             self.spoiled |= overflow and self.guard is None and spoils
             if self.guard in ("scaler", "fused"):
                 for streaks in self.streaks:
-                    streaks.scaled_update(before._replace(optimizer_calls=self.calls), float(overflow), self.scale)
+                    streaks.scaled_update(replace(before, optimizer_calls=self.calls), float(overflow), self.scale)
                 self.scale /= 1 + overflow
         return self
 

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import isfinite
 from numbers import Real
 from time import monotonic
@@ -136,7 +137,7 @@ class Follower:
         """A loss scaler has made or skipped the update that it was asked for at `before`."""
         if overflowed == 0 and self._streaks.calm and not self._waiting:
             return
-        moment = before._replace(optimizer_calls=self._recorder.optimizer_calls)
+        moment = replace(before, optimizer_calls=self._recorder.optimizer_calls)
         self._submit(self._streaks.scaled_update, overflowed, self._scale_if_needed(scale, overflowed), at=moment)
 
     def _scale_if_needed(self, scale: Any, reading: Reading) -> Reading:

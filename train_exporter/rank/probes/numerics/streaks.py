@@ -5,7 +5,6 @@ It is given plain numbers in the order in which the job made them, though on a G
 
 from dataclasses import dataclass
 from math import inf, isfinite
-from typing import NamedTuple
 
 from train_exporter.board import layout
 from train_exporter.board.board import Board
@@ -18,7 +17,8 @@ _MOST_BACKOFFS, _MOST_FIRST_BACKOFFS = 40, 16
 Frames = list[tuple[str, str, int]]
 
 
-class Moment(NamedTuple):
+@dataclass(slots=True)
+class Moment:
     """Where the job was when it made a number."""
 
     at: float
