@@ -248,7 +248,7 @@ def test_a_hang_after_a_scale_down_does_not_blame_the_node_that_left(tmp_path):
 
 def test_many_culprits_are_cut_short(tmp_path):
     def story(now):
-        ranks = [blocked(rank(number), 200 + now) for number in range(6)]
+        ranks = [blocked(rank(number, checkpoints=()), 200 + now) for number in range(6)]
         return {"a": watcher(ranks, "stall", "user_code", range(6), world_size=6)}
 
     named = "; ".join(f"rank {number} on gpu-7: user_code" for number in range(3))
