@@ -1,6 +1,7 @@
 """Losses, norms, skipped updates and tokens. Each case returns the metrics that it should have left."""
 
 import gc
+import pickle
 import weakref
 from collections import UserDict
 from math import nan
@@ -81,6 +82,15 @@ case_functorch = left_out(lambda: torch.vmap(lambda row: get_total_norm([row], f
 
 
 @case
+def case_norm_of_weights_is_not_the_gradients():  # before any case calls `clip_grad_norm_`
+    weight, _ = parts()
+    weight.sum().backward()
+    get_total_norm((each.grad for each in [weight]), 1.0)
+    get_total_norm([weight]), get_total_norm(torch.nn.Linear(2, 2).parameters()), get_total_norm(p for p in [weight])
+    return {"grad_norm": 2.0}
+
+
+@case
 def case_no_graph_is_kept():
     weight, optimizer = parts()
     scaler, loss = torch.amp.GradScaler("cpu"), weight.sum()
@@ -120,12 +130,28 @@ case_disabled_scaler = of_loss(lambda: torch.amp.GradScaler("cpu", enabled=False
 
 
 @case
-def case_norm_of_weights_is_not_the_gradients():
+def case_norm_that_is_passed_in():
     weight, _ = parts()
     weight.sum().backward()
     clip_grads_with_norm_(weight, 1.0, total_norm=get_total_norm([weight.grad], 1.0) * 3)
-    get_total_norm([weight]), get_total_norm(torch.nn.Linear(2, 2).parameters())
+    get_total_norm([weight.detach()])
     return {"grad_norm": 6.0}
+
+
+@case
+def case_functions_can_be_pickled():
+    functions = [clip_grad_norm_, clip_grads_with_norm_, get_total_norm]
+    assert pickle.loads(pickle.dumps(functions)) == functions
+    return {}
+
+
+@case
+def case_unscaled_loss_after_two_scaled_updates():
+    (first, one), (second, other), scaler = parts(), parts(), torch.amp.GradScaler("cpu")
+    scaler.scale(first.sum() + second.sum()).backward()
+    scaler.step(one), scaler.step(other), scaler.update()
+    leaf(2.0).backward()
+    return {"loss": 2.0}
 
 
 @case
@@ -187,7 +213,9 @@ def compiled_training():
 
     torch.compiler.reset()
     compilers = (torch.compile(backend=backend, fullgraph=whole) for whole in (False, True))
-    return train(*compilers), graphs
+    trained = train(*compilers)
+    torch.compile(torch.nn.utils.get_total_norm, backend=backend, fullgraph=True)([torch.ones(2)])
+    return trained, graphs
 
 
 def observed_training():

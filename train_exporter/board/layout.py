@@ -59,6 +59,7 @@ TRAINING_THREAD = _take()  # its native id
 DECLARED_PHASE = _take()  # the innermost open `train_exporter.phase`, or 0
 DECLARED_LIMIT = _take()  # the stall limit that such a phase has set, or 0
 COMPILING = _take()
+RUNNING_SAVES = _take()  # asynchronous ones included
 UNTIMED_STEPS = _take()  # steps that the GPU's clock left out
 RETURNED_AT = _take()  # the main thread ended
 EXITED_BADLY = _take()  # a sys.exit with a status other than 0 is what ended it

@@ -41,6 +41,7 @@ class BoardReader:
     slow_batches = _slot(layout.SLOW_BATCHES)
     phase = _slot(layout.PHASE)
     compiling = _slot(layout.COMPILING)
+    running_saves = _slot(layout.RUNNING_SAVES)
     idle = _slot(layout.IDLE)
     declared_limit = _slot(layout.DECLARED_LIMIT)
     training_thread = _slot(layout.TRAINING_THREAD)

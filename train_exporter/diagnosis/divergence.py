@@ -159,6 +159,9 @@ def _checkpoints(snapshot: Snapshot, last_sound_step: int, spoiled: bool) -> Ite
     sound = [each for each in saved if each.step <= last_sound_step]
     if last := max(sound, key=lambda each: (each.step, -each.age_seconds), default=None):
         text = f"The last checkpoint from before is of step {last.step}, saved {duration(last.age_seconds)} ago."
+        text += f" A restart would lose {counted(last_sound_step - last.step, 'good step')}."
+    elif snapshot.complete and last_sound_step > 0:
+        text = f"No checkpoint from before was seen, so a restart may lose {counted(last_sound_step, 'good step')}."
     else:
         text = f"No checkpoint from before was seen{'' if snapshot.complete else ' on the ranks in view'}."
     if spoiled and (later := [each.step for each in saved if each.step > last_sound_step]):

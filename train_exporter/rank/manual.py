@@ -40,7 +40,6 @@ def end_step(context: Context, samples: object, tokens: object, loss: object) ->
     if loss is not None and (follower := recorder.part(Follower)) is not None:
         with context.guard("steps"):
             follower.given_loss(loss)
-    recorder.end_step(monotonic())
     try:
         if tokens is not None:
             counted = slots[layout.TOKENS] if recorder.manual_tokens else 0
@@ -52,6 +51,7 @@ def end_step(context: Context, samples: object, tokens: object, loss: object) ->
             recorder.manual_samples = True
     except (TypeError, ValueError, RuntimeError) as error:
         context.failed("steps", error)
+    recorder.end_step(monotonic())
 
 
 def _amount(name: str, value: Any) -> float:

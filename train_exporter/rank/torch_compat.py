@@ -135,6 +135,11 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
+def compile_instead(wrapper: Any, original: Callable[..., Any]) -> None:
+    """Makes `torch.compile(wrapper)` compile `original`. It is not for methods, which old releases would unbind."""
+    wrapper._torchdynamo_orig_callable, wrapper._torchdynamo_wrapper_id = original, id(wrapper)
+
+
 def dynamo_tracer() -> Any:
     """None unless dynamo is now tracing on this thread."""
     return getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)

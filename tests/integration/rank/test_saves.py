@@ -30,7 +30,7 @@ PROGRAM = """
     wait_until_told("watched")
     for name, call in {
         "to memory": lambda: (torch.save(state, io.BytesIO()), pickle.dumps(state)),
-        "failing": failing,
+        "second file fails": lambda: (torch.save(state, "a.pt"), failing()),
         "two files": lambda: (torch.save(state, "a.pt"), torch.save(state, Path("b.pt"))),
         "loading": lambda: torch.load("a.pt"),
         "open file": to_open_file,
@@ -44,9 +44,11 @@ PROGRAM = """
     future = dcp.async_save(state, storage_writer=Slow("background"))
     step()
     seen["begun"] = saved_steps()
+    torch.save(state, "meanwhile.pt")
+    seen["meanwhile"] = saved_steps()
     (FOLDER / "told-finish").touch()
     future.result()
-    while saved_steps() == seen["begun"]:
+    while saved_steps() == seen["meanwhile"]:
         time.sleep(0.05)
     report("seen", seen | {"ended": saved_steps()})
     wait_until_told("end")
@@ -60,13 +62,14 @@ def test_only_a_finished_save_to_storage_counts_and_at_the_step_where_it_began(l
     job.tell("watched")
     assert job.report("seen") == {
         "to memory": [],
-        "failing": [],
+        "second file fails": [],
         "two files": [4],
         "loading": [4],
         "open file": [4, 6],
         "safetensors": [4, 6, 7],
         "distributed": [4, 6, 7, 8],
         "begun": [4, 6, 7, 8],
-        "ended": [6, 7, 8, 9],
+        "meanwhile": [6, 7, 8, 10],
+        "ended": [7, 8, 9, 10],
     }
     assert 0 < job.metrics().value("train_checkpoint_age_seconds") < 60

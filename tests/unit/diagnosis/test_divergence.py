@@ -139,6 +139,49 @@ def test_one_bad_loss_of_a_gans_two_is_enough(bad_one):
     assert loop.verdict().kind == "diverged"
 
 
+@pytest.mark.parametrize("losses", [(nan, 1.0), (1.0, nan)])
+def test_so_it_is_if_both_backward_passes_come_before_the_updates(losses):
+    loop = Loop(ranks=1)
+    for iteration in range(80):
+        for loss in losses:
+            loop.backward([loss if iteration > 10 else 1.0])
+        loop.update()
+        loop.update(is_step=False)
+    assert loop.verdict().kind == "diverged"
+
+
+@pytest.mark.parametrize(("finite_losses", "clips"), [(7, False), (0, True)])
+def test_a_few_batches_whose_labels_are_all_masked_spoil_nothing(finite_losses, clips):
+    loop = Loop(ranks=1, seconds=5.0).run(5)
+    for _ in range(8):
+        for loss in [1.0] * finite_losses + [nan]:
+            loop.backward([loss])
+        if clips:
+            loop.streaks[0].norm(loop.moment(), True, 0.0)
+        loop.update()
+        assert loop.verdict().kind == "healthy"
+
+
+@pytest.mark.parametrize(("counts_dropped_steps", "skipped"), [(False, 20), (True, None)])
+def test_dropped_batches_do_not_add_up_in_a_job_with_an_optimizer_of_its_own(counts_dropped_steps, skipped):
+    loop = Loop(ranks=1)
+    for number in range(205):
+        loop.backward([1.0])
+        loop.streaks[0].norm(loop.moment(), True, nan if number % 10 == 9 else 0.5)
+        loop.steps += counts_dropped_steps or number % 10 != 9
+    assert (loop.verdict().kind, loop.snapshot().ranks[0].steps_skipped) == ("healthy", skipped)
+
+
+def test_one_overflow_is_one_skip_though_each_micro_batch_is_clipped():
+    loop = Loop(ranks=1, seconds=1.0)
+    for _ in range(16):
+        loop.backward([1.0])
+        loop.streaks[0].norm(loop.moment(), True, inf, loop.scale)
+        assert loop.verdict().kind == "healthy"
+    loop.streaks[0].scaled_update(loop.moment(), 1.0, loop.scale)
+    assert loop.snapshot().ranks[0].steps_skipped == 1
+
+
 @pytest.mark.parametrize("seconds", [0.01, 30.0])
 @pytest.mark.parametrize("guard", ["scaler", "fused"])
 def test_a_scalers_search_for_its_scale_is_no_incident(guard, seconds):
@@ -161,9 +204,17 @@ def test_a_job_that_recovers_is_healthy_again():
 @pytest.mark.parametrize(
     ("bad", "saved", "says"),
     [
-        ([1], [20, 45, 46], "is of step 45, saved 15 s ago. Do not resume from that of step 46"),
-        ([0, 1, 2], [20, 45], "is of step 20, saved 40 s ago. Do not resume from that of step 45"),
-        ([1], [], "No checkpoint from before was seen."),
+        (
+            [1],
+            [20, 45, 46],
+            "is of step 45, saved 15 s ago. A restart would lose 0 good steps. Do not resume from that of step 46",
+        ),
+        (
+            [0, 1, 2],
+            [20, 45],
+            "is of step 20, saved 40 s ago. A restart would lose 24 good steps. Do not resume from that of step 45",
+        ),
+        ([1], [], "No checkpoint from before was seen, so a restart may lose 45 good steps."),
     ],
 )
 def test_the_last_sound_checkpoint_of_any_rank_is_named(bad, saved, says):

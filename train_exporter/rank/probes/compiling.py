@@ -30,13 +30,13 @@ def install(context: Context) -> None:
 
 
 def install_naming(context: Context, recorder: Recorder) -> None:
-    """Publishes the function that is compiled most often. Dynamo logs a compilation just after our callback."""
-    seen = 0.0
+    """Publishes the function that is compiled most often. Dynamo logs a compilation only just after it has ended."""
+    seen = ended = 0.0
 
     def publish(now: float) -> None:
-        nonlocal seen
+        nonlocal seen, ended
         if recorder.slots[COMPILES] != seen:
-            seen = recorder.slots[COMPILES]
+            seen, ended = ended, recorder.slots[COMPILES] - recorder.slots[COMPILING]
             lately = Counter(compiled_functions()[-_LATEST_COMPILES:])
             recorder.board.write(RECOMPILED, [function for function, count in lately.most_common(1) if count > 1])
 

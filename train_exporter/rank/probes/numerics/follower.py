@@ -50,6 +50,7 @@ class Follower:
         self._unscaled: tuple[bool, Reading] = True, None  # that loss, after whether it is whole
         self._scaled_passes = 0  # backward passes to come that are taken to be scaled
         self._saw_scaling = False  # since the scaler's last update
+        self._passes_at_update = 0.0
         self._scales_unseen = False  # the scaler scales where we cannot see it, as a subclass's own method may
         self._in_engine = False  # DeepSpeed is running the backward pass of `_unscaled`
 
@@ -121,8 +122,9 @@ class Follower:
             self._unscaled = self._is_whole(loss), self._read(loss)
 
     def scaler_stepped(self, scaler: Any, optimizer: Any, before: Moment) -> None:
-        self._scaler, self._scales_unseen = ref(scaler), not self._saw_scaling
-        self._scaled_passes, self._saw_scaling, self._as_it_is = 0, False, False
+        if before.backward_passes != self._passes_at_update:  # one loss may serve several optimizers
+            self._scales_unseen, self._passes_at_update = not self._saw_scaling, before.backward_passes
+        self._scaler, self._scaled_passes, self._saw_scaling, self._as_it_is = ref(scaler), 0, False, False
         was_called = self._recorder.optimizer_calls != before.optimizer_calls
         if was_called and not torch_compat.skips_by_itself(optimizer):
             overflowed: Reading = 0.0

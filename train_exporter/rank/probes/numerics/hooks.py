@@ -57,34 +57,47 @@ def _result_is_norm(follower: Follower, given: list[Any], noted: None, result: A
     follower.norm(result)
 
 
+def _may_be_gradients(tensors: Any, parameter_type: type) -> bool:
+    if type(tensors) is GeneratorType:  # it has been used up, but its code is still there
+        return "grad" in tensors.gi_code.co_names
+    return type(tensors[0] if type(tensors) in (list, tuple) and tensors else tensors) is not parameter_type
+
+
 def install_norms(context: Context) -> None:
     utils, patches = context.torch.nn.utils, context.patches
+    clips = False
 
-    def total_taken(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
-        tensors = given[0]
-        first = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
-        # Scripts use the same function to log the norm of their weights.
-        is_of_weights = type(first) is GeneratorType and first.__name__ == "parameters"
-        if not is_of_weights and type(first) is not context.torch.nn.Parameter:
-            follower.norm(result)
+    def clipped(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+        nonlocal clips
+        clips = True
+        follower.norm(result)
 
     def clipped_by(follower: Follower, given: list[Any], noted: None, result: None) -> None:
         follower.norm(given[2])
+
+    def total_taken(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+        # Scripts use the same function to log the norm of their weights, so `clip_grad_norm_` is believed first.
+        if not clips and _may_be_gradients(given[0], context.torch.nn.Parameter):
+            follower.norm(result)
+
+    def watch(module: Any, name: str, parameters: tuple[str, ...], after: After) -> None:
+        original = getattr(module, name)
+        wrapper = _observed(context, original, parameters, after)
+        wrapper.__module__, wrapper.__qualname__ = module.__name__, name  # where pickle looks for it
+        torch_compat.compile_instead(wrapper, original)
+        patches.replace_everywhere(module, name, wrapper)
 
     def watch_fsdp(module: Any) -> None:
         kind = module.FullyShardedDataParallel
         patches.replace(kind, "clip_grad_norm_", _observed(context, kind.clip_grad_norm_, (), _result_is_norm))
 
     if TOTAL_NORM.exists():
-        total_norm = _observed(context, TOTAL_NORM.get(), ("tensors",), total_taken)
-        patches.replace(TOTAL_NORM.owner, TOTAL_NORM.name, total_norm)
-        patches.replace_everywhere(utils, "get_total_norm", total_norm)
+        watch(TOTAL_NORM.owner, TOTAL_NORM.name, (), clipped)
+        watch(utils, "get_total_norm", ("tensors",), total_taken)
         # A job that adds up the norms of its shards or stages passes the sum here.
-        clip = _observed(context, utils.clip_grads_with_norm_, ("parameters", "max_norm", "total_norm"), clipped_by)
-        patches.replace_everywhere(utils, "clip_grads_with_norm_", clip)
+        watch(utils, "clip_grads_with_norm_", ("parameters", "max_norm", "total_norm"), clipped_by)
     else:
-        clip = _observed(context, utils.clip_grad_norm_, (), _result_is_norm)
-        patches.replace_everywhere(utils, "clip_grad_norm_", clip)
+        watch(utils, "clip_grad_norm_", (), clipped)
     patches.after_import("torch.distributed.fsdp.fully_sharded_data_parallel", watch_fsdp)
 
 

@@ -63,6 +63,7 @@ class Streaks:
         self._norm_undecided = False  # it does not show yet whether the loop left out the update after that norm
         self._unbroken_since = 0.0  # the time of the first loss that `_losses` counts
         self._updated = False  # the weights have been updated since the latest bad loss
+        self._harmless = False  # the gradients of that loss were finite, as when all its labels are masked
         self._interrupted = False  # a finite loss has come since then
         self._loss_was_bad = False  # since the last update, made or skipped
         self._scale = inf  # at the last skip
@@ -88,9 +89,12 @@ class Streaks:
         if value is not None:
             if whole:
                 self._slots[GRAD_NORM] = value
+            self._settle_bad_norm(moment, isfinite(value), scale)
             if not isfinite(value):
-                self._bad_norm, self._scale_at_norm = moment, scale
+                self._bad_norm, self._scale_at_norm, self._harmless = moment, scale, False
                 self._norm_undecided = scale is None or not self._scaler_skips
+            elif whole and self._loss_was_bad and not (self._interrupted or self._norm_undecided):
+                self._harmless = True
         self._publish()
 
     def scaled_update(self, moment: Moment, overflowed: float | None, scale: float | None) -> None:
@@ -109,12 +113,23 @@ class Streaks:
         if moment.optimizer_calls != self._optimizer_calls:
             self._optimizer_calls = moment.optimizer_calls
             self._applied()
-        elif self._norm_undecided and self._bad_norm and moment.backward_passes > self._bad_norm.backward_passes:
-            self._skipped(self._bad_norm, self._scale_at_norm, _MOST_FIRST_BACKOFFS * (self._bad_norm.step == 1))
-            self._bad_norm, self._norm_undecided = None, False
+
+    def _settle_bad_norm(self, moment: Moment, is_finite: bool, scale: float | None) -> None:
+        """The loop has left out an update if it takes a new norm with no optimizer call since one that was bad."""
+        bad = self._bad_norm
+        if self._norm_undecided and bad and moment.backward_passes > bad.backward_passes:
+            # A scaler lowers its scale after a skip, so at the same scale these gradients are still accumulating.
+            accumulates = not is_finite and scale and scale == self._scale_at_norm
+            has_unseen_optimizer = not moment.optimizer_calls and moment.step > bad.step
+            if not (accumulates or has_unseen_optimizer):
+                self._skipped(bad, self._scale_at_norm, _MOST_FIRST_BACKOFFS * (bad.step == 1))
+                self._bad_norm = None
+            self._norm_undecided = False
+        if is_finite and not (moment.optimizer_calls or self._scaler_skips or self._norm_undecided):
+            self._skips = None  # no optimizer call will say that the update was made
 
     def _applied(self) -> None:
-        self._skips, self._scale, self._updated = None, inf, True
+        self._skips, self._scale, self._updated = None, inf, not self._harmless
         self._loss_was_bad = self._norm_undecided = False
 
     def _skipped(self, moment: Moment, scale: float | None, backoffs: int) -> None:
@@ -134,8 +149,8 @@ class Streaks:
         self._publish_frames(moment)
 
     def _finite_loss(self, moment: Moment) -> None:
-        # In a GAN, one loss of each step may be finite while the other's optimizer goes on applying NaN.
-        if not (self._updated and _is_recent(self._bad_loss, moment)):
+        # With several optimizers, as in a GAN, one loss of each step may be finite while another's goes on being NaN.
+        if not (moment.optimizer_calls > moment.step and _is_recent(self._bad_loss, moment)):
             self._losses = None
         self._interrupted = True
 
@@ -155,7 +170,7 @@ class Streaks:
         self._losses.count += 1
         self._losses.seconds = moment.at - self._unbroken_since
         self._bad_loss, self._loss_was_bad = moment, True
-        self._updated = self._interrupted = False
+        self._updated = self._interrupted = self._harmless = False
 
     def _publish_frames(self, moment: Moment) -> None:
         if self.needs_frames and moment.frames:
