@@ -34,6 +34,7 @@ def _redacted_rank(rank: Rank) -> Rank:
         rank,
         pending=tuple(replace(op, frames=nameable_frames(op.frames)) for op in rank.pending),
         backward_frames=nameable_frames(rank.backward_frames),
+        recompiled=rank.recompiled and next(iter(nameable_frames([rank.recompiled])), None),
         failure=_without_text(rank.failure),
         handling=_without_text(rank.handling),
         process=rank.process and _reduced(rank.process, list, rank.training_thread),

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 
 import msgspec
 
-from train_exporter.model.snapshot import Group, Histogram, Rank, Snapshot
+from train_exporter.model.snapshot import BadLosses, Group, Histogram, Rank, Skips, Snapshot
 from train_exporter.outputs.codec import FORMAT, LARGEST_NUMBER, NOT_FINITE, is_unbounded, json_key
 from train_exporter.outputs.size_limits import (
     LONGEST_TEXT,
@@ -60,6 +60,8 @@ _RULES: list[tuple[type, Callable[[Any], bool], str]] = [
     (Group, _members_are_ranks, f"has members that are not ranges of ranks; {_RANK_LIMIT}"),
     (Rank, lambda rank: 0 <= rank.rank < MOST_RANKS, "has the impossible rank {0.rank}; " + _RANK_LIMIT),
     (Histogram, lambda histogram: min(histogram.counts, default=0) >= 0, "has a negative count"),
+    (BadLosses, lambda streak: streak.count >= 0, "has a negative count"),
+    (Skips, lambda streak: streak.count >= 0, "has a negative count"),
     (Snapshot, lambda job: 0 <= job.world_size <= MOST_RANKS, "has the world_size {0.world_size}; " + _RANK_LIMIT),
     (Snapshot, lambda job: len({rank.rank for rank in job.ranks}) == len(job.ranks), "lists a rank twice"),
 ]

@@ -11,6 +11,7 @@ from train_exporter.model.usage import Growth, Usage
 SHORTEST_SECONDS = 12.0
 SOON_SECONDS = 900.0
 _SOON_AFTER_SECONDS = 45.0  # of growth
+_MOST_LENGTHS_AHEAD = 8  # so a warm-up that has taken a small part of the room is not carried on to the limit
 _LAG_SECONDS = 5.0  # between a reading and the incident that follows from it
 _FARTHEST_SECONDS = 7 * 86400.0
 _LEAST_SHARE = 0.002  # of the limit; less than this is noise, however full things are
@@ -41,7 +42,9 @@ class Forecast:
         stands = now - self._near_at < _GAP_SECONDS
         if growth is not None and not near:
             remaining = max(limit_bytes - growth.peak_bytes, 0) / growth.bytes_per_second
-            horizon = max(growth.seconds + _LAG_SECONDS, soon_seconds * (growth.seconds >= _SOON_AFTER_SECONDS))
+            horizon = growth.seconds + _LAG_SECONDS
+            if growth.seconds >= _SOON_AFTER_SECONDS:
+                horizon = max(horizon, min(soon_seconds, _MOST_LENGTHS_AHEAD * growth.seconds))
             near = remaining <= min(horizon, _FARTHEST_SECONDS) * (_LEEWAY if stands else 1.0)
         if near:
             self._near_since, self._near_at = self._near_since if stands else now, now

@@ -14,6 +14,8 @@ from train_exporter.tracking.best_known import best_known, is_ending, rank_pairs
 
 # When a verdict of another level comes, the open incident ends: superseded by a higher one, or else resumed.
 _LEVELS = {"healthy": 0, "slow": 1, "near_limit": 2, "diverged": 3, "near_timeout": 4, "stall": 5, "dead": 5}
+_PAUSES = ("near_timeout", "stall")
+_OUTLIVE_A_PAUSE = ("near_limit", "diverged")  # or each long evaluation would end them, and page anew
 _RECOVERY_SECONDS = 30.0  # a job near the threshold would otherwise open an incident for each crossing
 _TIMEOUT_SLACK_SECONDS = 1.0  # a wait shows on the board a moment after its timeout has begun to run
 
@@ -27,6 +29,7 @@ class Tracker:
         self._previous = Incident(0.0, Verdict(), Snapshot("")), 0.0  # the last look, and its time
         self._accepted = Verdict(), 0.0  # the last verdict that was shown as it came, and its time
         self._began_at = 0.0  # the trouble of the open incident
+        self._interrupted: tuple[Incident, float] | None = None  # by a pause; with the time at which its trouble began
 
     def update(self, snapshot: Snapshot, verdict: Verdict, now: float, evidence_ready: bool) -> list[Incident]:
         """Returns the incidents that this verdict has ended."""
@@ -35,17 +38,17 @@ class Tracker:
             verdict = replace(verdict, lasted_seconds=max(verdict.lasted_seconds, now - self._began_at))
         look, ended = Incident(snapshot.taken_at, verdict, snapshot), []
         (before, before_at), self._previous = self._previous, (look, now)
-        if before.verdict.kind in ("stall", "near_timeout") and before.verdict.conclusive and is_ending(before, look):
+        if before.verdict.kind in _PAUSES and before.verdict.conclusive and is_ending(before, look):
             # No second look at the whole job will come, so the last one counts without it.
             ended += self._advance(before, before_at, confirmed=True, evidence_ready=True)
         final = verdict.kind == "dead" and not verdict.provisional
         return ended + self._advance(look, now, final or verdict.gist == before.verdict.gist, final or evidence_ready)
 
     def close(self, snapshot: Snapshot, outcome: Outcome) -> list[Incident]:
-        ended, self.open = self.open, None
-        if ended is None:
-            return []
-        return [replace(ended, resolved_at=max(snapshot.taken_at, ended.detected_at), outcome=outcome)]
+        ended = [_ended(self._interrupted[0], snapshot, "superseded")] if self._interrupted else []
+        ended += [_ended(self.open, snapshot, outcome)] if self.open else []
+        self.open = self._interrupted = None
+        return ended
 
     def _advance(self, look: Incident, now: float, confirmed: bool, evidence_ready: bool) -> list[Incident]:
         verdict, ended = look.verdict, []
@@ -54,13 +57,26 @@ class Tracker:
             if outcome is None:
                 self._follow(self.open, look, now, confirmed)
                 return []
-            ended = self.close(look.snapshot, outcome)
-        if not verdict.is_incident or (confirmed and verdict.provisional):
+            ended = self._make_way(self.open, look, outcome)
+        if self._interrupted and _LEVELS[verdict.kind] < _LEVELS["near_timeout"]:
+            (self.open, self._began_at), self._interrupted = self._interrupted, None
+            self.verdict = replace(self.open.verdict, lasted_seconds=now - self._began_at)
+            self._accepted = self.verdict, now
+        elif not verdict.is_incident or (confirmed and verdict.provisional):
             self.verdict = verdict
         elif confirmed and evidence_ready:
             self.open, self.verdict, self._accepted = look, verdict, (verdict, now)
             self._began_at = now - verdict.lasted_seconds
         return ended
+
+    def _make_way(self, known: Incident, look: Incident, outcome: Outcome) -> list[Incident]:
+        if outcome == "ended":
+            return self.close(look.snapshot, outcome)
+        self.open = None
+        if known.verdict.kind in _OUTLIVE_A_PAUSE and look.verdict.kind in _PAUSES:
+            self._interrupted = known, self._began_at
+            return []
+        return [_ended(known, look.snapshot, outcome)]
 
     def _outcome(self, known: Incident, look: Incident, now: float, confirmed: bool) -> Outcome | None:
         """How this look ends the open incident, if it does."""
@@ -75,6 +91,8 @@ class Tracker:
         return "superseded" if level > known_level else "resumed"
 
     def _follow(self, known: Incident, look: Incident, now: float, confirmed: bool) -> None:
+        if known.verdict.kind in STILL_STEPPING and _LEVELS[look.verdict.kind] < _LEVELS[known.verdict.kind]:
+            look = replace(look, verdict=Verdict())  # a lesser trouble gets its own incident once this one has ended
         self.open = best = best_known(known, look) if confirmed else with_evidence(known, look.snapshot)
         verdict, ending = look.verdict, is_ending(known, look)
         # While the job is whole, pages and aborts must follow its present state, even if the file says more.
@@ -90,8 +108,12 @@ class Tracker:
             kind=shown.kind if any(rank.live for rank in look.snapshot.ranks) else "dead",
             lasted_seconds=accepted.lasted_seconds + (now - accepted_at) * verdict.is_incident,
             waiters=verdict.waiters,
-            held=from_file and shown.kind in ("stall", "near_timeout"),
+            held=from_file and shown.kind in _PAUSES,
         )
+
+
+def _ended(incident: Incident, snapshot: Snapshot, outcome: Outcome) -> Incident:
+    return replace(incident, resolved_at=max(snapshot.taken_at, incident.detected_at), outcome=outcome)
 
 
 def _dies_of(known: Incident, look: Incident) -> bool:

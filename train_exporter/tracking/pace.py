@@ -67,7 +67,10 @@ class PaceTracker:
 
     def _judge(self, pace: Pace, lasting_before: float, on_gpu: bool) -> None:
         usual = self._past.usual
-        if usual is None or _least_ratio(usual, pace, on_gpu) < SLOWDOWN_RATIO + self._past.noise_ratio:
+        least_ratio = SLOWDOWN_RATIO + self._past.noise_ratio
+        if self._slow and self._lasting:  # a slowdown near the threshold would otherwise end and begin all the time
+            least_ratio = (1 + least_ratio) / 2
+        if usual is None or _least_ratio(usual, pace, on_gpu) < least_ratio:
             self._slow = None
             self._past.add(pace)
             return
@@ -156,11 +159,12 @@ def _pace_of(steps: Sequence[Step], before: Rank, rank: Rank, wall_seconds: floa
     excess = fmean(max(each - longest_usual, 0.0) for each in durations)
     overhead = phases.get("compile", 0.0) + gc_seconds + phases.get("input", 0.0) * (len(training) == len(steps))
     aside = sum(part for name, part in phases.items() if name == "checkpoint" or names_an_evaluation(name))
+    aside -= in_a_step(sum(durations), sum(end.at - start.at for start, end in steps))  # left out already
     device = rank.device and rank.device.since(before.device)
     then, now = before.process, rank.process
     return Pace(
         seconds,
-        max(seconds - max(excess - overhead, aside), 0.0),
+        max(seconds - max(excess - overhead, aside, 0.0), 0.0),
         median(durations),
         fmean(end.passes - start.passes for start, end in training),
         max(fmean(end.samples - start.samples for start, end in training), 0.0),

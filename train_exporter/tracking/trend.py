@@ -16,7 +16,8 @@ _LEAST_RISE, _MOST_RISE = 0.45, 2.5  # of one part, as multiples of the parts' m
 _POINTS_PER_AGE = 12  # after thinning, points are about this fraction of their age apart
 _SHORTEST_SECONDS = 4.0
 _MOST_KEPT = 0.75  # of a growth that counts as given back
-_TEETH_REMEMBERED = 20  # a fall is forgotten after this many lengths of the growth that it ended
+# A fall is remembered for this many lengths of the growth that it ended, and until even a rare evaluation comes again.
+_TEETH_REMEMBERED, _LEAST_REMEMBERED_SECONDS = 20, 86400.0
 
 
 class _Point(NamedTuple):
@@ -113,10 +114,10 @@ class Trend:
             self._tooth = _Tooth(now, growth)
 
     def _remembered_tooth(self) -> _Tooth | None:
-        tooth = self._tooth
-        return (
-            tooth if tooth and self._floor[-1].at - tooth.ended_at < _TEETH_REMEMBERED * tooth.growth.seconds else None
-        )
+        if (tooth := self._tooth) is None:
+            return None
+        remembered = max(_TEETH_REMEMBERED * tooth.growth.seconds, _LEAST_REMEMBERED_SECONDS)
+        return tooth if self._floor[-1].at - tooth.ended_at < remembered else None
 
     def _thin(self, now: float) -> None:
         kept, swing = self._floor[:1], 0.0

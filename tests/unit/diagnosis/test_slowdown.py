@@ -65,6 +65,9 @@ def test_the_function_that_recompiles_is_named():
     verdict = verdict_on(replace(slowed(compile=1.0, compiles=1), recompiled=HOOK))
     assert "torch.compile recompiles inspect (train.py:9) 1.0 times a step." in verdict.details
     assert "TORCH_LOGS=recompiles" in verdict.advice
+    hidden = redacted(Snapshot("job", world_size=1, ranks=(replace(slowed(compile=1.0, compiles=1), recompiled=HOOK),)))
+    assert "/home/ada" not in repr(hidden)
+    assert diagnose(hidden).details == verdict.details
 
 
 @pytest.mark.parametrize(("reasons", "told"), [(("hw_thermal",), True), (("gpu_idle",), False)])

@@ -99,6 +99,7 @@ def test_an_infinite_limit_is_still_saved():
         ('{"rank": 1, "state": "\\udcff"}', "must be one of starting, running"),
         ('{"rank": 1, "thirds": [{"seconds": 1}]}', "ranks[1].thirds[0].age_seconds is missing"),
         ('{"rank": 1, "loader_waits": {"counts": [-1]}}', "loader_waits has a negative count"),
+        ('{"rank": 1, "skips": {"step": 1, "count": -1}}', "skips has a negative count"),
         ('{"rank": 1, "pending": {}}', "pending is an object, but must be a list"),
         ('{"rank": 1, "phase_seconds": {"input": null}}', "phase_seconds.* is null"),
         ('{"rank": 1, "groups": [{"name": "0", "members": [[0, 8, 0]]}]}', "not ranges of ranks"),

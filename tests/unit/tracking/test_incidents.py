@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from train_exporter.model.snapshot import Exit, Failure, Rank, Snapshot
 from train_exporter.model.verdict import Suspect, Verdict
 from train_exporter.tracking.incidents import Tracker
@@ -8,6 +10,8 @@ HEALTHY = Verdict()
 STALL = Verdict("stall", "dataloader", (Suspect(1),), lasted_seconds=1.0)
 DEAD = Verdict("dead", "dead", (Suspect(0),))
 SLOW = Verdict("slow", "straggler", (Suspect(1),))
+DIVERGED = Verdict("diverged", "not_finite", (Suspect(1),))
+NEAR_LIMIT = Verdict("near_limit", "disk")
 LIVE = (Rank(0), Rank(1))
 GONE = (Rank(0, state="failed", exit=Exit()), Rank(1, state="cancelled", exit=Exit()))
 
@@ -85,8 +89,7 @@ def test_a_straggler_comes_to_page_though_each_verdict_looks_back_over_one_windo
 
 
 def test_a_divergence_supersedes_a_slowdown_and_a_death_is_an_incident_of_its_own():
-    diverged = Verdict("diverged", "not_finite", (Suspect(1),))
-    watch = Watch(SLOW, SLOW, diverged, diverged)
+    watch = Watch(SLOW, SLOW, DIVERGED, DIVERGED)
     assert watch.see(DEAD, ranks=GONE).verdict == DEAD
     assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [
         ("slow", "superseded"),
@@ -99,3 +102,30 @@ def test_a_job_near_the_threshold_of_slow_has_one_incident():
     assert (watch.tracker.open.detected_at, watch.ended) == (1002, [])
     assert watch.see(*[HEALTHY] * 25) is None
     assert len(watch.ended) == 1
+
+
+@pytest.mark.parametrize(("graver", "lesser"), [(DIVERGED, NEAR_LIMIT), (NEAR_LIMIT, SLOW)])
+def test_a_lesser_trouble_that_outlives_a_graver_one_gets_its_own_incident(graver, lesser):
+    watch = Watch(graver, graver)
+    assert watch.see(*[lesser] * 35).verdict.kind == lesser.kind
+    assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [(graver.kind, "resumed")]
+
+
+@pytest.mark.parametrize("trouble", [DIVERGED, NEAR_LIMIT])
+def test_a_pause_is_reported_but_does_not_end_a_trouble_that_it_cannot_cure(trouble):
+    watch = Watch(trouble, trouble)
+    for _ in range(3):
+        assert watch.see(*[STALL] * 60).verdict == STALL
+        assert watch.see(HEALTHY, HEALTHY, trouble, trouble).detected_at == 1002
+    assert [each.verdict.kind for each in watch.ended] == ["stall"] * 3
+    watch.see(STALL, STALL, *[HEALTHY] * 35)
+    assert (watch.tracker.open, watch.ended[-1].detected_at, watch.ended[-1].outcome) == (None, 1002, "resumed")
+
+
+def test_a_job_that_ends_in_a_pause_ends_the_trouble_from_before_too():
+    watch = Watch(DIVERGED, DIVERGED, STALL, STALL)
+    assert watch.see(HEALTHY, ranks=GONE[1:]) is None
+    assert [(each.verdict.kind, each.outcome) for each in watch.ended] == [
+        ("diverged", "superseded"),
+        ("stall", "ended"),
+    ]

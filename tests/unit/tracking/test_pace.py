@@ -110,3 +110,17 @@ def test_an_hour_of_noise_is_no_slowdown_and_hides_no_large_one(seed, kind):
     rank = PacedRank().train(3600, step)
     assert not rank.slowdowns
     assert rank.train(600, lambda: 8 * step()).slowdowns
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_slowdown_near_the_threshold_is_one_slowdown(seed):
+    draw = random.Random(seed)
+    rank = PacedRank().train(600, lambda: 0.5 * draw.lognormvariate(0, 0.3))
+    rank.train(3600, lambda: draw.lognormvariate(0, 0.3))
+    assert 1 <= len({each.since_step for each in rank.slowdowns}) <= 2
+
+
+def test_a_declared_evaluation_does_not_end_a_slowdown():
+    evaluation = changed(compute=2.5, eval=60.0, batches=200)
+    rank = PacedRank().train(300, USUAL).train(3600, *[changed(compute=2.5)] * 120, evaluation)
+    assert len({each.since_step for each in rank.slowdowns}) == 1

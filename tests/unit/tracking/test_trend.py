@@ -72,9 +72,21 @@ def test_a_healthy_day_brings_no_warning(size_at):
 
 
 def test_a_limit_that_is_minutes_away_is_announced_within_a_minute():
-    at, usage = first_warning(lambda now: GIB + now * 63 * GIB / 800, 800)
+    at, usage = first_warning(lambda now: GIB + now * 63 * GIB / 400, 400)
     assert 45 <= at <= 50
-    assert usage.remaining_seconds == pytest.approx(800 - at)
+    assert usage.remaining_seconds == pytest.approx(400 - at)
+
+
+def test_a_warm_up_of_a_minute_is_not_carried_on_to_the_limit():
+    assert first_warning(lambda now: 10 * GIB + 4 * GIB * min(now / 60, 1), 600) is None
+
+
+def test_an_evaluation_that_gathers_its_outputs_is_no_leak_the_second_time():
+    trend, found = Trend(), []
+    for now in range(0, 7200, 2):
+        trend.add(now, 10 * GIB + 20 * GIB * (now % 1800 / 60) * (now % 1800 < 60))
+        found += [now] * bool(trend.growth(GIB, SHORTEST_SECONDS))
+    assert max(found) < 60
 
 
 def test_the_swing_above_the_low_point_counts_against_the_limit():

@@ -89,3 +89,11 @@ def test_a_rotation_that_saves_and_then_deletes_gets_time_for_that():
 
 def test_a_rotation_that_deletes_first_is_not_warned_of_again_once_that_has_worked():
     assert max(warned_at(lambda _: 5)) < 300
+
+
+def test_one_long_save_is_no_steady_growth():
+    disk = FollowedDisk()
+    for now in range(1, 200):
+        written = min(now, 70) * 5 * GIB
+        disk.add(DiskReading(now, "/run", 600 * GIB - written, 1000 * GIB), [70][: now > 70], is_saving=now <= 70)
+        assert disk.disk.usage.near_seconds is None
