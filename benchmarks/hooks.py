@@ -1,6 +1,6 @@
 """The time inside each of our hooks, in real steps of the tiny 2-rank DDP job, where caches are cold.
 
-    python -m benchmarks.hooks [--rounds 10] [--steps 400]
+    python -m benchmarks.hooks [--rounds 10] [--steps 400] [--clip] [--scale]
 
 Each hook is put between two clocks, and the same clocks with no hook between them are subtracted. That leaves out the
 noise of the step itself. It also leaves out the hooks of DDP's all_reduce, which run inside the backward pass, and what
@@ -26,7 +26,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 import train_exporter
 from benchmarks.overhead import WARM_UP_STEPS, tiny_job
 
-PARTS = ("loader", "backward", "optimizer", "housekeeping thread")
+PARTS = ("loader", "backward", "optimizer", "gradient norm", "loss scaler", "housekeeping thread")
 
 
 def clocked(function, totals, part, sign):
@@ -51,6 +51,12 @@ def add_clocks(stack, totals, sign):
     backward = clocked(torch.autograd._engine_run_backward, totals, "backward", sign)
     for module in (torch.autograd, torch.autograd.graph):
         stack.enter_context(patch.object(module, "_engine_run_backward", backward))
+    for owner, name, part in (
+        (torch.nn.utils.clip_grad, "_get_total_norm", "gradient norm"),
+        (torch.amp.GradScaler, "scale", "loss scaler"),
+        (torch.amp.GradScaler, "step", "loss scaler"),
+    ):
+        stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name), totals, part, sign)))
 
 
 def our_thread_seconds():
@@ -77,7 +83,7 @@ def block(train, steps, exporting, folder):
 
 def measure(rank, arguments, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    train = tiny_job()
+    train = tiny_job(clips=arguments.clip, scales=arguments.scale)
     rounds = [[block(train, arguments.steps, on, folder) for on in (False, True)] for _ in range(arguments.rounds)]
     if rank == 0:
         costs = {part: statistics.median(on[part] - off[part] for off, on in rounds) for part in PARTS}
@@ -90,6 +96,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--clip", action="store_true", help="the job also clips its gradients")
+    parser.add_argument("--scale", action="store_true", help="the job also has a GradScaler")
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(measure, (parser.parse_args(), folder), 2)
 

@@ -23,7 +23,7 @@ import train_exporter
 WARM_UP_STEPS = 40
 
 
-def tiny_job(around_step=lambda model: nullcontext()):
+def tiny_job(around_step=lambda model: nullcontext(), clips=False, scales=False):
     """A function that takes some steps: a batch from a DataLoader, a small MLP, one all_reduce and SGD."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -32,13 +32,23 @@ def tiny_job(around_step=lambda model: nullcontext()):
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(TensorDataset(torch.randn(1 << 16, 32), torch.randn(1 << 16, 1)), batch_size=16)
+    scaler = torch.amp.GradScaler("cpu") if scales else None
 
     def train(steps):
         for _, (inputs, targets) in zip(range(steps), loader, strict=False):
             with around_step(model):
                 optimizer.zero_grad()
-                torch.nn.functional.mse_loss(model(inputs), targets).backward()
-                optimizer.step()
+                loss = torch.nn.functional.mse_loss(model(inputs), targets)
+                (scaler.scale(loss) if scaler else loss).backward()
+                if scaler:
+                    scaler.unscale_(optimizer)
+                if clips:
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                if scaler:
+                    scaler.step(optimizer)
+                    scaler.update()
+                else:
+                    optimizer.step()
 
     return train
 

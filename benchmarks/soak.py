@@ -33,7 +33,8 @@ MANY_STEPS = """
 UNEVEN = """
     import random
     class SlowStorage:
-        def __init__(self): self.file = open(FOLDER / "checkpoint", "wb", buffering=0)
+        name = FOLDER / "checkpoint"
+        def __init__(self): self.file = open(self.name, "wb", buffering=0)
         def flush(self): pass
         def write(self, data):
             time.sleep(len(data) / 200_000)
