@@ -87,7 +87,9 @@ class LocalJob:
         live = [member for member in self.roster.ranks.values() if member.live]
         for member in live:
             member.decoder.device.observe(now)
-        thorough = now - self._thorough_at >= _THOROUGH_SECONDS or self.evidence.suspicious
+        # Each interval that slowness is judged on must hold a reading, and those shrink with the stall limit.
+        period = min(_THOROUGH_SECONDS, self._limits.usual(now) / 4)
+        thorough = now - self._thorough_at >= period or self.evidence.suspicious
         if thorough:
             self._thorough_at = now
             with self._health.guard("node"):
