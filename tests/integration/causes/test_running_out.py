@@ -36,10 +36,10 @@ ROTATES = f"""{START}
         if number == 15:
             break
 """
-# At this rate the machine's memory would last for 10 minutes. The test ends the job after a tenth of that.
+# At this rate the machine's memory would last for 6 minutes. The test ends the job after a seventh of that.
 LEAK_WITHOUT_LIMIT = f"""{START}
     for _ in paced(step, per_second=10):
-        kept.append(torch.ones(int(sys.argv[1]) // 6000 // 4))
+        kept.append(torch.ones(int(sys.argv[1]) // 3600 // 4))
 """
 # It fills a cache, and reads and maps more files than fit in its memory.
 LOOK_ALIKES = f"""{START}
@@ -110,7 +110,7 @@ def test_a_leak_is_announced_and_explains_a_later_kill(launch):
     job = launch(LEAK_WITHOUT_LIMIT, ranks=0, args=[str(NodeReader("").read().memory_available_bytes)])
     warning = job.incident()
     assert (warning["kind"], warning["cause"], warning["culprits"]) == ("near_limit", "memory", [0])
-    assert warning["verdict"]["remaining_seconds"] == pytest.approx(550, rel=0.5)
+    assert warning["verdict"]["remaining_seconds"] == pytest.approx(310, rel=0.5)
     os.kill(warning["snapshot"]["ranks"][0]["process"]["pid"], signal.SIGKILL)
     assert "It looks like a leak" in text_of(job.incident(lambda incident: incident["kind"] == "dead"))
 

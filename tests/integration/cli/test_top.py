@@ -56,6 +56,7 @@ def test_piped_it_prints_every_rank_once_in_plain_text(capsys):
         "input",
         "1200",
         "500 ms",
+        "2.5",
         "3%",
         "12%",
         "2 min ago",

@@ -55,7 +55,7 @@ def texts(browser, selector):
 def test_a_report_leads_with_the_culprit_and_loads_nothing(browser, show):
     show(evidence.incident(seconds=48))
     assert "rank 1 on gpu-7" in texts(browser, "h1")[0]
-    assert texts(browser, "#ranks tbody tr")[0].split("\t")[::9] == ["1", "read_sample (data.py:41)"]
+    assert texts(browser, "#ranks tbody tr")[0].split("\t")[::10] == ["1", "read_sample (data.py:41)"]
     assert texts(browser, "#stacks summary")[0] == "Worker 2 of rank 1: blocked on a lock or queue"
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.get_log("browser") == []

@@ -51,15 +51,13 @@ class _Saves:
 class Save:
     def __init__(self, saves: _Saves, step: int) -> None:
         self._saves, self.step, self.is_over = saves, step, False
-        self._caller: int | None = get_ident()  # the thread that is inside the call, until that returns
+        self.caller: int | None = get_ident()  # the thread that is inside the call, until that returns
 
     @classmethod
     def begin(cls, recorder: Recorder, target: object) -> "Save | None":
         """None if nothing is written, or if this is a part of a running save, as other threads are taken to write."""
         saves, thread = recorder.parts.setdefault(_Saves, _Saves(recorder)), get_ident()
-        if target is None or any(
-            thread == each._caller or thread != recorder.training_thread for each in saves.running
-        ):
+        if target is None or any(thread == each.caller or thread != recorder.training_thread for each in saves.running):
             return None
         # The folder is published now, since a save that fails for lack of room is when it matters most.
         if (folder := _folder_of(target)) is not None:
@@ -69,7 +67,7 @@ class Save:
 
     def returned(self, succeeded: bool, result: object) -> None:
         """An asynchronous save returns a future, or a record that holds one, and has ended only when that has."""
-        self._caller, future = None, getattr(result, "upload_completion", result)
+        self.caller, future = None, getattr(result, "upload_completion", result)
         if isinstance(future, Future):
             future.add_done_callback(lambda done: self._saves.end(self, not done.cancelled() and not done.exception()))
         else:
