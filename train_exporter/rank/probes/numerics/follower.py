@@ -56,12 +56,9 @@ class Follower:
 
     def backward_began(self, outputs: Sequence[Any]) -> None:
         """The backward probe calls this, with the tensors that `torch.autograd.backward` was given."""
+        if self._as_it_is and len(outputs) == 1 and self._store_if_usual(LOSS, outputs[0]):
+            return
         streaks, scalars = self._streaks, self._scalars
-        if self._as_it_is and streaks.calm and not self._waiting and len(outputs) == 1 and scalars is not None:
-            usual = scalars.read_usual(outputs[0])
-            if usual is not None and usual - usual == 0.0:  # it is finite
-                self._slots[LOSS] = usual
-                return
         self._frames = describe_stack(sys._getframe(2), _MOST_FRAMES) if streaks.needs_frames else None
         if self._manual_loss or len(outputs) != 1 or scalars is None:
             return
@@ -78,6 +75,16 @@ class Follower:
             self._submit(streaks.loss, scalars.is_whole(loss), value, scale)
         else:
             self._take_loss(scalars.is_whole(loss), value)
+
+    def _store_if_usual(self, slot: int, tensor: Any) -> bool:
+        """The way of nearly every number on the CPU. It makes few calls, since a step leaves the caches cold."""
+        if not self._streaks.calm or self._waiting or self._scalars is None:
+            return False
+        value = self._scalars.read_usual(tensor)
+        if value is None or value - value != 0.0:  # it is not finite
+            return False
+        self._slots[slot] = value
+        return True
 
     def _take_loss(self, whole: bool, value: Reading) -> None:
         if whole and self._is_plain(value):
@@ -98,6 +105,8 @@ class Follower:
             self._take_loss(self._is_whole(loss), value)
 
     def norm(self, norm: Any, at: Moment | None = None) -> None:
+        if self._store_if_usual(GRAD_NORM, norm):
+            return
         value = self._read_any(norm)
         if self._is_whole(norm) and self._is_plain(value):
             self._slots[GRAD_NORM] = value

@@ -3,7 +3,7 @@
 torch.compile traces into these wrappers. Each then only calls what it wraps, so the graph is the same as without us.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from types import GeneratorType
 from typing import Any
@@ -15,8 +15,8 @@ from train_exporter.rank.probes.numerics.follower import Follower
 from train_exporter.rank.torch_compat import ENGINE_UPDATE, TOTAL_NORM
 from train_exporter.rank.wrapping import hide_our_frames, show_signature
 
-Before = Callable[[Follower, list[Any]], Any]  # takes the call's first arguments
-After = Callable[[Follower, list[Any], Any, Any], object]  # also takes what `Before` returned, and the call's result
+Before = Callable[[Follower, Sequence[Any]], Any]  # takes the call's first arguments
+After = Callable[[Follower, Sequence[Any], Any, Any], object]  # also takes what `Before` returned, and the call's result
 
 
 def _observed(
@@ -31,12 +31,19 @@ def _observed(
             return original(*args, **kwargs)
         try:
             recorder = context.recorder or context.activate()  # a job whose updates are all skipped is a rank too
-            if recorder is None or recorder.slots[COMPILING] or (follower := recorder.part(Follower)) is None:
+            if recorder is None or recorder.slots[COMPILING] or (follower := recorder.parts.get(Follower)) is None:
                 return original(*args, **kwargs)
-            given = [*args, *map(kwargs.get, names[len(args) :])]
-            noted = before and _guarded(context, before, follower, given)
+            given = [*args, *map(kwargs.get, names[len(args) :])] if len(args) < len(names) else args
+            try:
+                noted = before and before(follower, given)
+            except Exception as error:
+                noted = None
+                context.failed("steps", error)
             result = original(*args, **kwargs)
-            _guarded(context, after, follower, given, noted, result)
+            try:
+                after(follower, given, noted, result)
+            except Exception as error:
+                context.failed("steps", error)
             return result
         except BaseException as error:
             hide_our_frames(error)
@@ -45,15 +52,7 @@ def _observed(
     return show_signature(call, original)
 
 
-def _guarded(context: Context, hook: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return hook(*args)
-    except Exception as error:
-        context.failed("steps", error)
-        return None
-
-
-def _result_is_norm(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+def _result_is_norm(follower: Follower, given: Sequence[Any], noted: None, result: Any) -> None:
     follower.norm(result)
 
 
@@ -67,15 +66,15 @@ def install_norms(context: Context) -> None:
     utils, patches = context.torch.nn.utils, context.patches
     clips = False
 
-    def clipped(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+    def clipped(follower: Follower, given: Sequence[Any], noted: None, result: Any) -> None:
         nonlocal clips
         clips = True
         follower.norm(result)
 
-    def clipped_by(follower: Follower, given: list[Any], noted: None, result: None) -> None:
+    def clipped_by(follower: Follower, given: Sequence[Any], noted: None, result: None) -> None:
         follower.norm(given[2])
 
-    def total_taken(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+    def total_taken(follower: Follower, given: Sequence[Any], noted: None, result: Any) -> None:
         # Scripts use the same function to log the norm of their weights, so `clip_grad_norm_` is believed first.
         if not clips and _may_be_gradients(given[0], context.torch.nn.Parameter):
             follower.norm(result)
@@ -102,11 +101,11 @@ def install_norms(context: Context) -> None:
 
 
 def install_scalers(context: Context) -> None:
-    def scaled(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+    def scaled(follower: Follower, given: Sequence[Any], noted: None, result: Any) -> None:
         if result is not given[1]:  # a disabled scaler returns its argument
             follower.scaled(given[0], given[1], result)
 
-    def stepped(follower: Follower, given: list[Any], before: Any, result: Any) -> None:
+    def stepped(follower: Follower, given: Sequence[Any], before: Any, result: Any) -> None:
         if given[0].is_enabled():
             follower.scaler_stepped(given[0], given[1], before)
 
@@ -125,13 +124,13 @@ def install_scalers(context: Context) -> None:
 def install_deepspeed(context: Context) -> None:
     """DeepSpeed scales the loss, takes the norm and skips updates with code of its own."""
 
-    def scaled(follower: Follower, given: list[Any], noted: None, result: Any) -> None:
+    def scaled(follower: Follower, given: Sequence[Any], noted: None, result: Any) -> None:
         follower.scaled(None, given[1], result)
 
-    def updating(follower: Follower, given: list[Any]) -> Any:
+    def updating(follower: Follower, given: Sequence[Any]) -> Any:
         return follower.moment(), given[0].skipped_steps, torch_compat.engine_scale(given[0])
 
-    def updated(follower: Follower, given: list[Any], noted: Any, result: None) -> None:
+    def updated(follower: Follower, given: Sequence[Any], noted: Any, result: None) -> None:
         engine, (before, skipped_before, scale) = given[0], noted
         if engine.skipped_steps > skipped_before:
             follower.update(before, 1.0, scale)
