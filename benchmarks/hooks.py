@@ -1,13 +1,18 @@
 """The time inside each of our hooks, in real steps of the tiny 2-rank DDP job, where caches are cold.
 
-    python -m benchmarks.hooks [--rounds 10] [--steps 400] [--clip] [--scale]
+    python -m benchmarks.hooks [--rounds 10] [--steps 400] [--clip] [--scale] [--against CHECKOUT]
 
 Each hook is put between two clocks, and the same clocks with no hook between them are subtracted. That leaves out the
 noise of the step itself. It also leaves out the hooks of DDP's all_reduce, which run inside the backward pass, and what
 our code evicts from the caches, so `peers` is the total.
+
+Two launches differ by more than most changes do. To measure a change, give `--against` a checkout from before it: both
+versions then take turns in the same ranks.
 """
 
 import argparse
+import re
+import shutil
 import statistics
 import sys
 import tempfile
@@ -15,6 +20,8 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -27,6 +34,7 @@ import train_exporter
 from benchmarks.overhead import WARM_UP_STEPS, tiny_job
 
 PARTS = ("loader", "backward", "optimizer", "gradient norm", "loss scaler", "housekeeping thread")
+OTHER = "other_exporter"
 
 
 def clocked(function, totals, part, sign):
@@ -65,13 +73,20 @@ def our_thread_seconds():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours)
 
 
-def block(train, steps, exporting, folder):
+def copy_renamed(checkout, folder):
+    package = Path(checkout, "train_exporter")
+    shutil.copytree(package, Path(folder, OTHER), ignore=shutil.ignore_patterns("__pycache__"))
+    for path in Path(folder, OTHER).rglob("*.py"):
+        path.write_text(re.sub(r"\btrain_exporter\b", OTHER, path.read_text()))
+
+
+def block(train, steps, exporter, folder):
     totals = defaultdict(float)
     with ExitStack() as stack:
         add_clocks(stack, totals, -1)
-        if exporting:
-            train_exporter.start(job="hooks", incident_dir=folder)
-            stack.callback(train_exporter.stop)
+        if exporter:
+            exporter.start(job="hooks", incident_dir=folder)
+            stack.callback(exporter.stop)
         add_clocks(stack, totals, 1)
         train(WARM_UP_STEPS)
         totals.clear()
@@ -84,7 +99,9 @@ def block(train, steps, exporting, folder):
 def measure(rank, arguments, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     train = tiny_job(clips=arguments.clip, scales=arguments.scale)
-    rounds = [[block(train, arguments.steps, on, folder) for on in (False, True)] for _ in range(arguments.rounds)]
+    sys.path.append(folder)
+    turns = import_module(OTHER) if arguments.against else None, train_exporter
+    rounds = [[block(train, arguments.steps, turn, folder) for turn in turns] for _ in range(arguments.rounds)]
     if rank == 0:
         costs = {part: statistics.median(on[part] - off[part] for off, on in rounds) for part in PARTS}
         for part, cost in {**costs, "in all": sum(costs.values())}.items():
@@ -98,8 +115,12 @@ def main():
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--clip", action="store_true", help="the job also clips its gradients")
     parser.add_argument("--scale", action="store_true", help="the job also has a GradScaler")
+    parser.add_argument("--against", metavar="CHECKOUT", help="subtract what that version's hooks take")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(measure, (parser.parse_args(), folder), 2)
+        if arguments.against:
+            copy_renamed(arguments.against, folder)
+        mp.spawn(measure, (arguments, folder), 2)
 
 
 if __name__ == "__main__":

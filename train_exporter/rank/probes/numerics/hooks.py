@@ -16,7 +16,7 @@ from train_exporter.rank.torch_compat import ENGINE_UPDATE, TOTAL_NORM
 from train_exporter.rank.wrapping import hide_our_frames, show_signature
 
 Before = Callable[[Follower, Sequence[Any]], Any]  # takes the call's first arguments
-After = Callable[[Follower, Sequence[Any], Any, Any], object]  # also takes what `Before` returned, and the call's result
+After = Callable[[Follower, Sequence[Any], Any, Any], object]  # also takes `Before`'s result, and the call's
 
 
 def _observed(
