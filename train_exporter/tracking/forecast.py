@@ -9,7 +9,7 @@ from math import inf
 from train_exporter.model.usage import Growth, Usage
 
 SHORTEST_SECONDS = 12.0
-SOON_SECONDS = 900.0
+_SOON_SECONDS = 900.0
 _SOON_AFTER_SECONDS = 45.0  # of growth
 _MOST_LENGTHS_AHEAD = 8  # so a warm-up that has taken a small part of the room is not carried on to the limit
 _LAG_SECONDS = 5.0  # between a reading and the incident that follows from it
@@ -34,7 +34,7 @@ class Forecast:
         used_bytes: int,
         limit_bytes: int,
         growth: Growth | None,
-        soon_seconds: float = SOON_SECONDS,
+        warns_early: bool = True,
         due_seconds: float | None = None,
     ) -> Usage:
         """`due_seconds` is the time until a request that is known not to fit, which is near whatever the growth."""
@@ -43,8 +43,8 @@ class Forecast:
         if growth is not None and not near:
             remaining = max(limit_bytes - growth.peak_bytes, 0) / growth.bytes_per_second
             horizon = growth.seconds + _LAG_SECONDS
-            if growth.seconds >= _SOON_AFTER_SECONDS:
-                horizon = max(horizon, min(soon_seconds, _MOST_LENGTHS_AHEAD * growth.seconds))
+            if warns_early and growth.seconds >= _SOON_AFTER_SECONDS:
+                horizon = max(horizon, min(_SOON_SECONDS, _MOST_LENGTHS_AHEAD * growth.seconds))
             near = remaining <= min(horizon, _FARTHEST_SECONDS) * (_LEEWAY if stands else 1.0)
         if near:
             self._near_since, self._near_at = self._near_since if stands else now, now

@@ -45,6 +45,17 @@ def test_a_leak_is_found_though_other_programs_make_the_nodes_line_ragged(follow
     assert usage.node.near_seconds is not None
 
 
+def test_another_program_that_loads_a_model_is_not_carried_on_to_the_limit(follow):
+    usage, _ = follow(lambda now: (4 + now / 3, {1: 1}), seconds=60)
+    assert usage.node.remaining_seconds == pytest.approx(121)
+    assert usage.node.near_seconds is None
+
+
+def test_another_program_that_leaks_is_announced_with_a_third_of_the_time_left(follow):
+    usage, _ = follow(lambda now: (4 + now / 3, {1: 1}), seconds=120)
+    assert usage.node.near_seconds is not None
+
+
 def test_workers_that_are_forked_from_a_leaking_rank_do_not_grow(follow):
     usage, member = follow(lambda now: (now / 4, {1: now / 4, 2 + now // 10: now // 10 * 2.5}))
     memory = usage.of_rank(member)

@@ -7,13 +7,12 @@ from train_exporter.diagnosis.running_out import is_explained
 from train_exporter.model.snapshot import Gpu, Node
 from train_exporter.model.usage import Growth, Memory, Usage
 from train_exporter.sources.process.memory import held_bytes
-from train_exporter.tracking.forecast import SHORTEST_SECONDS, SOON_SECONDS, Forecast, least_growth
+from train_exporter.tracking.forecast import SHORTEST_SECONDS, Forecast, least_growth
 from train_exporter.tracking.trend import Trend
 from train_exporter.watcher.job.member import Member
 
 _PERIOD_SECONDS = 0.9  # ticks come faster while something looks wrong
 _JUST_BEFORE_SECONDS = 6.0
-_STRANGERS_SOON_SECONDS = 180.0  # other programs on a shared machine start up and grow all the time
 _LEAST_BYTES = 16 << 20  # of a growth that is worth telling of after a death
 _MOST_WORKERS = 256
 _GPU_FRESH_SECONDS = 60.0
@@ -124,8 +123,8 @@ class MemoryUsage:
             risen = used - (trend.low_since(now - seconds) or used)
             of_job = Growth(seconds, min(rate, risen / seconds), used)
             growth = of_job if of_job.bytes > (growth.bytes if growth else least) else growth
-        soon = SOON_SECONDS if growth and is_explained(growth, parts) else _STRANGERS_SOON_SECONDS
-        return self._forecast.of(now, used, limit, growth, soon)
+        # Other programs on a shared machine start up and grow all the time, so only the job's growth warns early.
+        return self._forecast.of(now, used, limit, growth, warns_early=bool(growth and is_explained(growth, parts)))
 
     def note_gpu(self, member: Member, gpu: Gpu | None) -> None:
         if member in self._ranks:
