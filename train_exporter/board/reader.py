@@ -141,16 +141,18 @@ class BoardReader:
         groups = {}
         for slot, base in enumerate(range(layout.GROUPS, layout.SPARE_GROUP, layout.GROUP_SLOTS)):
             if values[base + layout.GROUP_USED] and (facts := self.read(layout.GROUP_FACTS[slot])):
+                entered, completed = values[base + layout.GROUP_ENTERED], values[base + layout.GROUP_COMPLETED]
                 groups[slot] = Group(
                     facts["name"],
                     tuple(map(tuple, facts["members"])),
                     facts["backend"],
                     values[base + layout.GROUP_TIMEOUT] or None,
-                    int(values[base + layout.GROUP_ENTERED]),
-                    int(values[base + layout.GROUP_COMPLETED]),
+                    int(entered),
+                    int(completed),
                     facts["runs_ahead"],
                     bool(values[base + layout.GROUP_READABLE]),
                     side_position=int(values[base + layout.GROUP_SIDE]),
+                    open_bytes=int(values[base + layout.GROUP_BYTES]) if entered > completed else 0,
                 )
         return groups
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from train_exporter.diagnosis.endings import failed_ranks, failure_age
 from train_exporter.diagnosis.finding import Finding
 from train_exporter.diagnosis.graph import WaitGraph
+from train_exporter.diagnosis.positions import P2P
 from train_exporter.diagnosis.where import training_thread
 from train_exporter.model.snapshot import Rank
 from train_exporter.model.wording import capitalised, name_ranks
@@ -42,19 +43,29 @@ def fatal_sizes(graph: WaitGraph) -> Finding | None:
     first = max(failed_ranks(graph), key=failure_age, default=None)
     if first is None or first.exit is None or first.failure or first.exit.status not in (-signal.SIGABRT, None):
         return None
-    for fatal in (op for op in first.pending if op.op in EQUAL_SIZED):
-        by_size = defaultdict(list)
-        for rank in graph.snapshot.ranks:
-            for op in (*rank.pending, *rank.last_ops, rank.last_awaited):
-                if op and (op.op, op.group, op.position) == (fatal.op, fatal.group, fatal.position):
-                    by_size[op.bytes].append(rank.rank)
-                    break
+    known = {rank.rank: _known_ops(rank) for rank in graph.snapshot.ranks}
+    # The abort may come before the rank waits for the op. Only its group shows the op's size then.
+    sizes = {(group.name, group.entered): group.open_bytes for group in first.groups if group.open_bytes}
+    sizes |= {(op.group, op.position): op.bytes for op in first.pending if op.op not in P2P}
+    for place, size in sizes.items():
+        ops = {number: own[place] for number, own in known.items() if place in own}
+        if len(names := {name for name, _ in ops.values()}) != 1 or names.isdisjoint(EQUAL_SIZED):
+            continue
+        name, by_size = names.pop(), defaultdict(list)
+        for number, (_, each) in sorted({**ops, first.rank: (name, size)}.items()):
+            by_size[each].append(number)
         if len(by_size) > 1:
-            finding = of_sizes(by_size, fatal.op, fatal.position, fatal.group, first.exit.age_seconds)
+            finding = of_sizes(by_size, name, place[1], place[0], first.exit.age_seconds)
             return replace(
                 finding, kind="dead", notes=[*finding.notes, f"The backend aborted rank {first.rank} for it."]
             )
     return None
+
+
+def _known_ops(rank: Rank) -> dict[tuple[str, int], tuple[str, int]]:
+    """The name and size of the rank's latest collectives, by group and position."""
+    ops = (rank.last_awaited, *rank.last_ops, *rank.pending)
+    return {(op.group, op.position): (op.op, op.bytes) for op in ops if op and op.op not in P2P}
 
 
 def with_reason(graph: WaitGraph, finding: Finding) -> Finding:

@@ -105,6 +105,7 @@ class Group:
     readable: bool = True  # False where completions cannot be seen, as under blocking wait or on an unknown backend
     queued: int = 0  # how many of the entered collectives the GPU has yet to reach
     side_position: int = 0  # of the last collective that a side thread of the script has entered
+    open_bytes: int = 0  # the size of the last collective entered, until that completes; 0 if unknown
 
     def ranks(self) -> Iterator[int]:
         return chain.from_iterable(range(*run) for run in self.members)

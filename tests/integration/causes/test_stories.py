@@ -143,11 +143,15 @@ def test_unused_parameters_break_the_tie_between_two_ranks(launch):
     assert_says(job, "unused parameters", "find_unused_parameters")
 
 
-def test_sizes_that_differ_are_blamed_and_not_the_rank_that_gloo_aborts(launch):
-    source = """
+@pytest.mark.parametrize("seconds_before_wait", [0, 5])
+def test_sizes_that_differ_are_blamed_and_not_the_rank_that_gloo_aborts(launch, seconds_before_wait):
+    source = f"""
         import resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        def gather(size): dist.all_gather([torch.empty(size) for _ in range(3)], torch.zeros(size))
+        def gather(size):
+            work = dist.all_gather([torch.empty(size) for _ in range(3)], torch.zeros(size), async_op=True)
+            time.sleep({seconds_before_wait} * (dist.get_rank() == 0))
+            work.wait()
         def train(rank):
             step = trainer()
             step(), step(), gather(96 if rank == 2 else 64), step()

@@ -155,7 +155,7 @@ class Communicators:
         slots[first + layout.GROUP_COMPLETED] = shown.completed
         slots[first + layout.GROUP_TIMEOUT] = torch_compat.timeout_seconds(shown.backend)
         slots[first + layout.GROUP_READABLE] = shown.ends_visible
-        slots[first + layout.GROUP_SIDE] = 0
+        slots[first + layout.GROUP_SIDE] = slots[first + layout.GROUP_BYTES] = 0
         slots[first + layout.GROUP_USED] = 1
 
     def _hide(self, communicator: Communicator) -> None:

@@ -13,7 +13,14 @@ from time import monotonic
 from typing import Any
 
 from train_exporter.board import layout
-from train_exporter.board.layout import GROUP_COMPLETED, GROUP_ENTERED, HISTOGRAM_SLOTS, HOST_HISTOGRAMS, OP_BYTES
+from train_exporter.board.layout import (
+    GROUP_BYTES,
+    GROUP_COMPLETED,
+    GROUP_ENTERED,
+    HISTOGRAM_SLOTS,
+    HOST_HISTOGRAMS,
+    OP_BYTES,
+)
 from train_exporter.model.vocabulary import OPS, RECV, SEND
 from train_exporter.rank.context import Context
 from train_exporter.rank.probes.collectives.communicators import Communicator, Communicators
@@ -49,6 +56,7 @@ class Tracker:
         if kind < SEND:
             position = communicator.entered + 1
             self.slots[communicator.first_slot + GROUP_ENTERED] = communicator.entered = position
+            self.slots[communicator.first_slot + GROUP_BYTES] = size
         else:
             position = self.communicators.count_with_peer(communicator, peer, kind, 1)
         # Coalesced ops are waited for together. They share one start time, which is how the diagnosis can tell.
@@ -68,6 +76,7 @@ class Tracker:
             self.communicators.count_with_peer(communicator, op.peer, op.kind, -1)
         elif communicator.entered == op.position:
             self.slots[communicator.first_slot + GROUP_ENTERED] = communicator.entered = op.position - 1
+            self.slots[communicator.first_slot + GROUP_BYTES] = 0
         return True
 
     def keep_work(self, op: Op, work: Any) -> None:
